@@ -1,0 +1,108 @@
+//! The replacement for `ioctl`.
+
+use core::ffi::{c_int, c_ulong, c_void};
+use core::sync::atomic::AtomicI32;
+use core::sync::atomic::Ordering::Relaxed;
+
+use crate::objects::Moment;
+use crate::process::with_accounts;
+use crate::rm::{self, Kind, Request};
+use crate::sys::{self, Errno};
+use crate::text::explain_refusal;
+
+/// Does what the C library's `ioctl` does, but holds video memory to the container's limits.
+///
+/// # Safety
+/// `argument` must be what the request expects.
+#[inline(always)]
+pub unsafe fn ioctl(fd: c_int, number: c_ulong, argument: *mut c_void) -> c_int {
+    // The kernel reads 32 bits, and musl passes no more.
+    let (number, argument) = (number as u32, argument as usize);
+    // SAFETY: the caller's promise.
+    let result = unsafe {
+        if rm::is_request(number) { intercept(fd, number, argument) } else { sys::ioctl(fd, number, argument) }
+    };
+    result.map_or_else(fail, |value| value as c_int)
+}
+
+#[cold]
+fn fail(Errno(errno): Errno) -> c_int {
+    // SAFETY: the C library keeps this place for the thread.
+    unsafe { *sys::__errno_location() = errno };
+    -1
+}
+
+#[inline(never)]
+unsafe fn intercept(fd: c_int, number: u32, argument: usize) -> sys::Result<usize> {
+    // SAFETY: the promise of whoever called `ioctl`.
+    let forward = || unsafe { sys::ioctl(fd, number, argument) };
+    // SAFETY: the same promise, for a descriptor that is the driver's.
+    let Some(request) = is_drivers(fd).then(|| unsafe { Request::decode(number, argument) }).flatten() else {
+        return forward();
+    };
+    if let Kind::Memory { wanted, granted } = request.kind {
+        return allocate(fd, &request, wanted, || granted.get(), forward);
+    }
+    let before = Moment::now();
+    let result = forward()?;
+    if request.has_succeeded() {
+        record(fd, &request, before);
+    }
+    Ok(result)
+}
+
+/// Asking the kernel each time would cost more than all the rest, so descriptors that passed are remembered.
+fn is_drivers(fd: c_int) -> bool {
+    static PASSED: [AtomicI32; 32] = [const { AtomicI32::new(-1) }; 32];
+    let passed = &PASSED[fd as usize % PASSED.len()];
+    let passes = fd >= 0 && (passed.load(Relaxed) == fd || rm::is_control_device(fd));
+    if passes {
+        passed.store(fd, Relaxed);
+    }
+    passes
+}
+
+/// The charge comes first, so that the container is not above its limit even for an instant.
+fn allocate(
+    fd: c_int,
+    request: &Request,
+    wanted: u64,
+    granted: impl FnOnce() -> u64,
+    forward: impl FnOnce() -> sys::Result<usize>,
+) -> sys::Result<usize> {
+    let parent = request.name().sibling(request.parent);
+    let reservation = with_accounts(|accounts| accounts.reserve(fd, parent, wanted)).unwrap_or_else(|| {
+        explain_refusal("this process", "cannot keep its accounts");
+        None
+    });
+    let Some(reservation) = reservation else {
+        request.refuse();
+        return Ok(0);
+    };
+    let result = forward();
+    with_accounts(|accounts| {
+        if result.is_ok() && request.has_succeeded() {
+            accounts.settle(reservation, request.name(), request.parent, granted());
+        } else {
+            accounts.cancel(reservation);
+        }
+    });
+    result
+}
+
+/// Follows a request, other than for memory, that the driver has carried out.
+fn record(fd: c_int, request: &Request, before: Moment) -> Option<()> {
+    let name = request.name();
+    match request.kind {
+        Kind::Client => with_accounts(|accounts| accounts.add_client(fd, name.handle)),
+        Kind::Device { instance } => {
+            let uuid = rm::uuid_of(fd, name.client, instance)?;
+            with_accounts(|accounts| accounts.add_device(name, uuid))
+        }
+        Kind::Subdevice => with_accounts(|accounts| accounts.add_subdevice(name, request.parent)),
+        Kind::Dup { source } => with_accounts(|accounts| accounts.duplicate(name, request.parent, source)),
+        Kind::Free => with_accounts(|accounts| accounts.free(name, before)),
+        Kind::Query(query) => with_accounts(|accounts| accounts.report(fd, name))?.map(|report| query.cap(report)),
+        Kind::Memory { .. } => None,
+    }
+}

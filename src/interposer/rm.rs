@@ -1,0 +1,297 @@
+//! The requests of the driver's resource manager (RM), by byte offset.
+//!
+//! The names in comments are those of NVIDIA's open-gpu-kernel-modules. Some structures differ in size between the
+//! branches in [`knows_branch`](crate::knows_branch), but no offset used here does.
+
+use core::ffi::c_int;
+
+use crate::sys::{self, Stat};
+
+pub type Handle = u32;
+/// `GPU-` and 36 characters.
+pub type Uuid = [u8; 40];
+
+pub const MAX_GPUS: usize = 32;
+
+/// `NVOS64_PARAMETERS`
+const ALLOC: u32 = 0xc030_462b;
+/// `NVOS21_PARAMETERS`
+const SHORT_ALLOC: u32 = 0xc020_462b;
+/// `NVOS00_PARAMETERS`
+const FREE: u32 = 0xc010_4629;
+/// `NVOS55_PARAMETERS`
+const DUP: u32 = 0xc01c_4634;
+/// `NVOS54_PARAMETERS`
+const CONTROL: u32 = 0xc020_462a;
+/// `NVOS32_PARAMETERS`
+const HEAP: u32 = 0xc0b8_464a;
+/// `nv_ioctl_xfer_t`, which wraps any of the others.
+const TRANSFER: u32 = 0xc010_46d3;
+
+const GET_ATTACHED_IDS: u32 = 0x201;
+const GET_ID_INFO_V2: u32 = 0x205;
+const GET_UUID_FROM_GPU_ID: u32 = 0x275;
+const FB_GET_INFO: u32 = 0x2080_1301;
+const FB_GET_INFO_V2: u32 = 0x2080_1303;
+
+const OK: u32 = 0;
+const INVALID_CLIENT: u32 = 0x23;
+const INVALID_OBJECT_HANDLE: u32 = 0x33;
+const NO_MEMORY: u32 = 0x51;
+
+/// No GPU has this much, and sums of such sizes cannot overflow.
+const MAX_SIZE: u64 = 1 << 52;
+
+#[derive(Clone, Copy)]
+pub struct Name {
+    pub client: Handle,
+    pub handle: Handle,
+}
+
+impl Name {
+    pub fn sibling(self, handle: Handle) -> Self {
+        Self { handle, ..self }
+    }
+}
+
+/// The most that a memory query may show, in bytes.
+#[derive(Clone, Copy)]
+pub struct Report {
+    pub total: u64,
+    pub free: u64,
+}
+
+/// An integer in the program's request, which the driver may rewrite.
+#[derive(Clone, Copy)]
+pub struct Field<T>(*mut T);
+
+impl<T: Copy + Ord> Field<T> {
+    pub fn get(self) -> T {
+        // SAFETY: fields come only from `Request::decode`, whose caller vouches for them.
+        unsafe { self.0.read_unaligned() }
+    }
+
+    fn set(self, value: T) {
+        // SAFETY: as in `get`. Only fields that the driver also writes are set.
+        unsafe { self.0.write_unaligned(value) }
+    }
+
+    fn cap(self, most: T) {
+        self.set(self.get().min(most));
+    }
+}
+
+/// A structure in the program's request.
+#[derive(Clone, Copy)]
+pub struct Fields(usize);
+
+impl Fields {
+    fn at(address: usize) -> Option<Self> {
+        (address != 0).then_some(Self(address))
+    }
+
+    fn u32(self, offset: usize) -> Field<u32> {
+        Field((self.0 + offset) as *mut u32)
+    }
+
+    fn u64(self, offset: usize) -> Field<u64> {
+        Field((self.0 + offset) as *mut u64)
+    }
+
+    fn follow(self, offset: usize) -> Option<Self> {
+        Self::at(self.u64(offset).get() as usize)
+    }
+}
+
+pub struct Request {
+    pub kind: Kind,
+    client: Handle,
+    /// The object that is made, freed or asked about. The driver may choose a new object's handle.
+    handle: Field<Handle>,
+    pub parent: Handle,
+    status: Field<u32>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Client,
+    Device { instance: u32 },
+    Subdevice,
+    Memory { wanted: u64, granted: Field<u64> },
+    Dup { source: Name },
+    Free,
+    Query(Query),
+}
+
+#[derive(Clone, Copy)]
+pub enum Query {
+    Heap(Fields),
+    /// The parameters of `FB_GET_INFO`: a count and a pointer to the list.
+    List(Fields),
+    /// The parameters of `FB_GET_INFO_V2`: a count and the list.
+    InlineList(Fields),
+}
+
+pub fn is_request(number: u32) -> bool {
+    // The first comparison settles nearly every `ioctl` that is not NVIDIA's.
+    number & 0xff00 == 0x4600 && matches!(number, ALLOC | SHORT_ALLOC | FREE | DUP | CONTROL | HEAP | TRANSFER)
+}
+
+/// Whether this is `/dev/nvidiactl`, the only device that takes these requests.
+pub fn is_control_device(fd: c_int) -> bool {
+    Stat::of_descriptor(fd).is_ok_and(|stat| stat.character_device == Some(195 << 8 | 255))
+}
+
+impl Request {
+    /// `None` for a request that has no bearing on video memory, or that the driver will reject.
+    ///
+    /// # Safety
+    /// While the result lives, `argument` and the pointers in it must be null or what the driver expects for `number`.
+    pub unsafe fn decode(mut number: u32, argument: usize) -> Option<Self> {
+        let mut fields = Fields::at(argument)?;
+        if number == TRANSFER {
+            let (escape, size) = (fields.u32(0).get(), fields.u32(4).get());
+            number = (escape <= 0xff && size <= 0xff).then_some(0xc000_4600 | size << 16 | escape)?;
+            fields = fields.follow(8)?;
+        }
+        let (kind, handle, status) = match number {
+            ALLOC => (class(fields)?, 8, 40),
+            SHORT_ALLOC => (class(fields)?, 8, 28),
+            FREE => (Kind::Free, 8, 12),
+            DUP => (Kind::Dup { source: Name { client: fields.u32(12).get(), handle: fields.u32(16).get() } }, 8, 24),
+            CONTROL => (Kind::Query(command(fields)?), 4, 28),
+            HEAP => match heap_function(fields)? {
+                query @ Kind::Query(_) => (query, 4, 20),
+                other => (other, 44, 20),
+            },
+            _ => return None,
+        };
+        let (client, parent) = (fields.u32(0).get(), fields.u32(4).get());
+        Some(Self { kind, client, handle: fields.u32(handle), parent, status: fields.u32(status) })
+    }
+
+    pub fn name(&self) -> Name {
+        Name { client: self.client, handle: self.handle.get() }
+    }
+
+    pub fn has_succeeded(&self) -> bool {
+        self.status.get() == OK
+    }
+
+    /// Answers as the driver does when a GPU is full.
+    pub fn refuse(&self) {
+        self.status.set(NO_MEMORY);
+    }
+}
+
+fn class(alloc: Fields) -> Option<Kind> {
+    match alloc.u32(12).get() {
+        // `NV01_ROOT`, `NV01_ROOT_NON_PRIV`, `NV01_ROOT_CLIENT`
+        0 | 1 | 0x41 => Some(Kind::Client),
+        // `NV01_DEVICE_0`
+        0x80 => Some(Kind::Device { instance: alloc.follow(16).map_or(0, |params| params.u32(0).get()) }),
+        // `NV20_SUBDEVICE_0`
+        0x2080 => Some(Kind::Subdevice),
+        // `NV01_MEMORY_LOCAL_USER`
+        0x40 => {
+            let size = alloc.follow(16)?.u64(64);
+            Some(Kind::Memory { wanted: size.get().min(MAX_SIZE), granted: size })
+        }
+        _ => None,
+    }
+}
+
+fn command(control: Fields) -> Option<Query> {
+    match control.u32(8).get() {
+        FB_GET_INFO => control.follow(16).map(Query::List),
+        FB_GET_INFO_V2 => control.follow(16).map(Query::InlineList),
+        _ => None,
+    }
+}
+
+fn heap_function(heap: Fields) -> Option<Kind> {
+    const FLAGS_VIRTUAL: u32 = 0x8_0000;
+    /// Zero is video memory.
+    const ATTR_LOCATION: u32 = 3 << 25;
+    let (attr, size, wanted) = match heap.u32(8).get() {
+        // `ALLOC_SIZE`
+        2 => (56, 88, heap.u64(88).get()),
+        // `ALLOC_TILED_PITCH_HEIGHT`, whose size the driver works out from height and pitch
+        6 => (64, 88, u64::from(heap.u32(56).get()) * u64::from(heap.u32(60).get())),
+        // `ALLOC_SIZE_RANGE`
+        14 => (56, 80, heap.u64(80).get()),
+        // `FREE`
+        3 => return Some(Kind::Free),
+        // `INFO`
+        5 => return Some(Kind::Query(Query::Heap(heap))),
+        _ => return None,
+    };
+    let is_video_memory = heap.u32(52).get() & FLAGS_VIRTUAL == 0 && heap.u32(attr).get() & ATTR_LOCATION == 0;
+    is_video_memory.then_some(Kind::Memory { wanted: wanted.min(MAX_SIZE), granted: heap.u64(size) })
+}
+
+impl Query {
+    /// Lowers the figures of a query that the driver has answered, and so found well formed.
+    pub fn cap(self, report: Report) {
+        let (count, list) = match self {
+            Self::Heap(heap) => {
+                heap.u64(24).cap(report.total);
+                heap.u64(32).cap(report.free);
+                // The largest free block.
+                return heap.u64(56).cap(report.free);
+            }
+            Self::List(params) => (params.u32(0).get(), params.follow(8)),
+            Self::InlineList(params) => (params.u32(0).get(), Fields::at(params.0 + 4)),
+        };
+        let Some(list) = list else { return };
+        for offset in (0..count as usize).map(|entry| entry * 8) {
+            let most = match list.u32(offset).get() {
+                // `RAM_SIZE`, `TOTAL_RAM_SIZE`, `HEAP_SIZE`, `MAPPABLE_HEAP_SIZE`, `USABLE_RAM_SIZE`
+                7 | 8 | 9 | 0xa | 0x20 => report.total,
+                // `LARGEST_FREE_REGION_SIZE_KB`, `HEAP_FREE`
+                0x12 | 0x16 => report.free,
+                // `HEAP_RECLAIMABLE`, which would promise more than is free
+                0x44 => 0,
+                _ => continue,
+            };
+            list.u32(offset + 4).cap(u32::try_from(most >> 10).unwrap_or(u32::MAX));
+        }
+    }
+}
+
+/// Asks the driver which GPU a device instance is.
+pub fn uuid_of(fd: c_int, client: Handle, instance: u32) -> Option<Uuid> {
+    let mut ids = [0; MAX_GPUS];
+    ask(fd, client, GET_ATTACHED_IDS, &mut ids).filter(|&status| status == OK)?;
+    let &id = ids.iter().take_while(|&&id| id != u32::MAX).find(|&&id| {
+        let mut info = [id, 0, 0, 0, 0, 0, 0, 0];
+        ask(fd, client, GET_ID_INFO_V2, &mut info) == Some(OK) && info[2] == instance
+    })?;
+    // The ID, flags that ask for text, 256 bytes of it, and its length.
+    let mut query = [0; 67];
+    query[0] = id;
+    ask(fd, client, GET_UUID_FROM_GPU_ID, &mut query).filter(|&status| status == OK)?;
+    let uuid: Uuid = *query.map(u32::to_ne_bytes).as_flattened().get(8..)?.first_chunk()?;
+    // Anything else would name no directory, and pass for a GPU without a limit.
+    (matches!(uuid, [b'G', b'P', b'U', b'-', ..]) && uuid.iter().all(u8::is_ascii_graphic)).then_some(uuid)
+}
+
+/// In doubt, true.
+pub fn has_client(fd: c_int, client: Handle) -> bool {
+    is_control_device(fd)
+        && !matches!(
+            ask(fd, client, GET_ATTACHED_IDS, &mut [0; MAX_GPUS]),
+            Some(INVALID_CLIENT | INVALID_OBJECT_HANDLE)
+        )
+}
+
+/// Sends a command to a client and returns its status.
+fn ask(fd: c_int, client: Handle, command: u32, params: &mut [u32]) -> Option<u32> {
+    let address = params.as_mut_ptr() as usize;
+    let words = [client, client, command, 0, address as u32, (address >> 32) as u32, size_of_val(params) as u32, OK];
+    #[repr(align(8))]
+    struct Control([u32; 8]);
+    let mut control = Control(words);
+    // SAFETY: the request gives the parameters' true length, and these commands hold no further pointer.
+    unsafe { sys::ioctl(fd, CONTROL, &raw mut control as usize) }.ok().map(|_| control.0[7])
+}
