@@ -59,18 +59,17 @@ impl Accounts {
 
     pub fn add_device(&mut self, name: Name, uuid: Uuid) {
         if let Some(gpu) = self.shares.index_of(uuid) {
-            self.objects.add(name, name.client, gpu, None, self.shares.releaser());
+            self.objects.add_device(name, gpu, self.shares.releaser());
         }
     }
 
     pub fn add_subdevice(&mut self, name: Name, device: Handle) {
-        if let Some(gpu) = self.objects.gpu_of(name.sibling(device)) {
-            self.objects.add(name, device, gpu, None, self.shares.releaser());
-        }
+        self.objects.add_child(name, device, None, self.shares.releaser());
     }
 
-    pub fn reserve(&mut self, fd: c_int, parent: Name, bytes: u64) -> Option<Reservation> {
-        let Some(gpu) = self.objects.gpu_of(parent) else {
+    pub fn reserve(&mut self, fd: c_int, name: Name, parent: Handle, bytes: u64) -> Option<Reservation> {
+        self.objects.prepare_for(name);
+        let Some(gpu) = self.objects.gpu_of(name.sibling(parent)) else {
             explain_refusal("the request", "names a device that this process was not seen to open");
             return None;
         };
@@ -85,12 +84,11 @@ impl Accounts {
 
     /// Turns a reservation into memory of the size that the driver really granted.
     pub fn settle(&mut self, reservation: Reservation, name: Name, parent: Handle, bytes: u64) {
-        if self.objects.gpu_of(name.sibling(parent)).is_none() {
-            // Another thread has freed the parent meanwhile.
-            return self.cancel(reservation);
+        // If another thread has freed the parent meanwhile, the memory went with it.
+        let held = self.objects.add_child(name, parent, Some(bytes), self.shares.releaser()).map_or(0, |()| bytes);
+        if held != reservation.bytes {
+            self.shares.exchange(reservation.gpu, reservation.bytes, held);
         }
-        self.shares.exchange(reservation.gpu, reservation.bytes, bytes);
-        self.objects.add(name, parent, reservation.gpu, Some(bytes), self.shares.releaser());
     }
 
     pub fn duplicate(&mut self, name: Name, parent: Handle, source: Name) {

@@ -13,6 +13,10 @@ fn main() {
     rustc.args(["-Copt-level=3", "-Cpanic=abort", "-Clto", "-Ccodegen-units=1", "-Cstrip=symbols"]);
     // The library loads into programs built on any C library, so it is linked against none.
     rustc.args(["-Ctarget-feature=-crt-static", "-Clink-arg=-nostdlib"]);
+    if variable("CARGO_CFG_TARGET_ARCH") == "aarch64" {
+        // Outlined atomics would bring a constructor, which calls the C library.
+        rustc.arg("-Ctarget-feature=-outline-atomics");
+    }
     if let Ok(linker) = env::var("RUSTC_LINKER") {
         rustc.arg(format!("-Clinker={linker}"));
     }

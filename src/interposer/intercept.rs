@@ -1,6 +1,7 @@
 //! The replacement for `ioctl`.
 
 use core::ffi::{c_int, c_ulong, c_void};
+use core::hint::cold_path;
 use core::sync::atomic::AtomicI32;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -18,28 +19,43 @@ use crate::text::explain_refusal;
 pub unsafe fn ioctl(fd: c_int, number: c_ulong, argument: *mut c_void) -> c_int {
     // The kernel reads 32 bits, and musl passes no more.
     let (number, argument) = (number as u32, argument as usize);
+    if rm::has_nvidia_type(number) {
+        // Not rare, but every other `ioctl` should run straight through.
+        cold_path();
+        // SAFETY: the caller's promise.
+        return unsafe { intercept(fd, number, argument) };
+    }
     // SAFETY: the caller's promise.
-    let result = unsafe {
-        if rm::is_request(number) { intercept(fd, number, argument) } else { sys::ioctl(fd, number, argument) }
-    };
+    to_c(unsafe { sys::ioctl(fd, number, argument) })
+}
+
+/// Kept apart, so that other requests pay for no stack frame.
+#[inline(never)]
+unsafe extern "C" fn intercept(fd: c_int, number: u32, argument: usize) -> c_int {
+    // SAFETY: the promise of whoever called `ioctl`.
+    to_c(unsafe { handle(fd, number, argument) })
+}
+
+fn to_c(result: sys::Result<usize>) -> c_int {
     result.map_or_else(fail, |value| value as c_int)
 }
 
 #[cold]
+#[inline(never)]
 fn fail(Errno(errno): Errno) -> c_int {
     // SAFETY: the C library keeps this place for the thread.
     unsafe { *sys::__errno_location() = errno };
     -1
 }
 
-#[inline(never)]
-unsafe fn intercept(fd: c_int, number: u32, argument: usize) -> sys::Result<usize> {
+unsafe fn handle(fd: c_int, number: u32, argument: usize) -> sys::Result<usize> {
     // SAFETY: the promise of whoever called `ioctl`.
     let forward = || unsafe { sys::ioctl(fd, number, argument) };
-    // SAFETY: the same promise, for a descriptor that is the driver's.
-    let Some(request) = is_drivers(fd).then(|| unsafe { Request::decode(number, argument) }).flatten() else {
+    if !rm::is_request(number) || !is_drivers(fd) {
         return forward();
-    };
+    }
+    // SAFETY: the same promise, for a descriptor that is the driver's.
+    let Some(request) = (unsafe { Request::decode(number, argument) }) else { return forward() };
     if let Kind::Memory { wanted, granted } = request.kind {
         return allocate(fd, &request, wanted, || granted.get(), forward);
     }
@@ -70,11 +86,11 @@ fn allocate(
     granted: impl FnOnce() -> u64,
     forward: impl FnOnce() -> sys::Result<usize>,
 ) -> sys::Result<usize> {
-    let parent = request.name().sibling(request.parent);
-    let reservation = with_accounts(|accounts| accounts.reserve(fd, parent, wanted)).unwrap_or_else(|| {
-        explain_refusal("this process", "cannot keep its accounts");
-        None
-    });
+    let reservation = with_accounts(|accounts| accounts.reserve(fd, request.name(), request.parent, wanted))
+        .unwrap_or_else(|| {
+            explain_refusal("this process", "cannot keep its accounts");
+            None
+        });
     let Some(reservation) = reservation else {
         request.refuse();
         return Ok(0);

@@ -18,8 +18,11 @@ impl Moment {
         Self(CLOCK.load(Relaxed))
     }
 
+    /// Only the holder of the lock writes, so this need not be one atomic step.
     fn next() -> Self {
-        Self(CLOCK.fetch_add(1, Relaxed) + 1)
+        let next = CLOCK.load(Relaxed) + 1;
+        CLOCK.store(next, Relaxed);
+        Self(next)
     }
 }
 
@@ -62,11 +65,29 @@ impl Objects {
         self.by_name.get(key(name)).map(|object| object.gpu)
     }
 
-    /// Records a device or subdevice, or with `bytes` memory.
-    pub fn add(&mut self, name: Name, parent: Handle, gpu: Gpu, bytes: Option<u64>, release: impl FnMut(Gpu, u64)) {
+    pub fn prepare_for(&mut self, name: Name) {
+        self.by_name.prefetch(key(name));
+    }
+
+    pub fn add_device(&mut self, name: Name, gpu: Gpu, release: impl FnMut(Gpu, u64)) {
+        let device = Object { parent: name.client, grandparent: 0, gpu, born: Moment::next(), memory: None };
+        self.insert(name, device, release);
+    }
+
+    /// Records memory of this size, or else a subdevice. `None` if the parent is unknown.
+    #[inline(always)]
+    pub fn add_child(
+        &mut self,
+        name: Name,
+        parent: Handle,
+        bytes: Option<u64>,
+        release: impl FnMut(Gpu, u64),
+    ) -> Option<()> {
+        let &mut Object { parent: grandparent, gpu, .. } = self.by_name.get(key(name.sibling(parent)))?;
         let born = Moment::next();
         let memory = bytes.map(|bytes| Memory { id: born.0, bytes });
-        self.insert(name, Object { parent, grandparent: 0, gpu, born, memory }, release);
+        self.insert(name, Object { parent, grandparent, gpu, born, memory }, release);
+        Some(())
     }
 
     /// Memory of another process is unknown here, and stays charged to its creator.
@@ -78,46 +99,64 @@ impl Objects {
                 return;
             }
         }
-        self.insert(name, Object { parent, born: Moment::next(), ..source }, release);
+        let grandparent = self.by_name.get(key(name.sibling(parent))).map_or(0, |parent| parent.parent);
+        self.insert(name, Object { parent, grandparent, born: Moment::next(), ..source }, release);
     }
 
     /// Forgets an object or client with its descendants, as they were `before` the driver freed them. Since then
     /// another thread may have used the same handles again.
-    pub fn remove(&mut self, name: Name, before: Moment, mut release: impl FnMut(Gpu, u64)) {
-        let Self { by_name, duplicates } = self;
-        let mut let_go = |object: Object| {
-            let Some(Memory { id, bytes }) = object.memory else { return };
-            match duplicates.get(id) {
-                None => release(object.gpu, bytes),
-                Some(1) => drop(duplicates.remove(id)),
-                Some(count) => *count -= 1,
-            }
-        };
-        let is_client = name.handle == name.client;
-        if !is_client {
-            let Some(&mut object) = by_name.get(key(name)).filter(|object| object.born <= before) else { return };
-            by_name.remove(key(name));
-            // Memory has no descendants of interest, which spares the common case the search below.
-            if object.memory.is_some() {
-                return let_go(object);
-            }
+    #[inline(always)]
+    pub fn remove(&mut self, name: Name, before: Moment, release: impl FnMut(Gpu, u64)) {
+        if name.handle == name.client {
+            self.remove_descendants(name, before, release);
+        } else if let Some(object) = self.by_name.remove_if(key(name), |object| object.born <= before) {
+            self.clean_up_after(name, object, before, release);
         }
-        by_name.retain(|key, object| {
-            let descends = is_client || object.parent == name.handle || object.grandparent == name.handle;
-            let goes = (key >> 32) as Handle == name.client && descends && object.born <= before;
-            if goes {
-                let_go(*object);
+    }
+
+    /// An object that cannot be recorded stays charged, which errs on the side of the limit.
+    #[inline(always)]
+    fn insert(&mut self, name: Name, object: Object, release: impl FnMut(Gpu, u64)) {
+        // The driver never grants a live handle, so an older record is of something freed that we have yet to hear of.
+        if let Some(Some(stale)) = self.by_name.insert(key(name), object) {
+            self.clean_up_after(name, stale, object.born, release);
+        }
+    }
+
+    #[inline(always)]
+    fn clean_up_after(&mut self, name: Name, object: Object, before: Moment, release: impl FnMut(Gpu, u64)) {
+        match object.memory {
+            Some(memory) => memory.let_go(object.gpu, &mut self.duplicates, release),
+            None => self.remove_descendants(name, before, release),
+        }
+    }
+
+    /// Searches all objects, which programs cause only when they give up a GPU.
+    #[cold]
+    fn remove_descendants(&mut self, ancestor: Name, before: Moment, mut release: impl FnMut(Gpu, u64)) {
+        self.by_name.retain(|key, object| {
+            let client = (key >> 32) as Handle;
+            let descends =
+                client == ancestor.client && [client, object.parent, object.grandparent].contains(&ancestor.handle);
+            let goes = descends && object.born <= before;
+            if let (true, Some(memory)) = (goes, object.memory) {
+                memory.let_go(object.gpu, &mut self.duplicates, &mut release);
             }
             !goes
         });
     }
+}
 
-    /// An object that cannot be recorded stays charged, which errs on the side of the limit.
-    fn insert(&mut self, name: Name, object: Object, release: impl FnMut(Gpu, u64)) {
-        // The driver never grants a live handle, so an older record is of something freed that we have yet to hear of.
-        self.remove(name, Moment::now(), release);
-        let grandparent = self.by_name.get(key(name.sibling(object.parent))).map_or(0, |parent| parent.parent);
-        self.by_name.insert(key(name), Object { grandparent, ..object });
+impl Memory {
+    #[inline(always)]
+    fn let_go(self, gpu: Gpu, duplicates: &mut Table<u32>, release: impl FnOnce(Gpu, u64)) {
+        match duplicates.get(self.id) {
+            None => release(gpu, self.bytes),
+            Some(count) => {
+                *count -= 1;
+                duplicates.remove_if(self.id, |count| *count == 0);
+            }
+        }
     }
 }
 
@@ -129,9 +168,10 @@ mod tests {
     fn a_late_free_spares_the_next_user_of_its_handle() {
         let (mut objects, mut released) = (Objects::new(), Vec::new());
         let name = Name { client: 1, handle: 3 };
-        objects.add(name, 2, 0, Some(10), |_, bytes| released.push(bytes));
+        objects.add_device(name.sibling(2), 0, |_, bytes| released.push(bytes));
+        objects.add_child(name, 2, Some(10), |_, bytes| released.push(bytes));
         let before = Moment::now();
-        objects.add(name, 2, 0, Some(20), |_, bytes| released.push(bytes));
+        objects.add_child(name, 2, Some(20), |_, bytes| released.push(bytes));
         objects.remove(name, before, |_, bytes| released.push(bytes));
         assert_eq!(released, [10]);
         objects.remove(name, Moment::now(), |_, bytes| released.push(bytes));

@@ -35,13 +35,20 @@ pub fn with_accounts<T>(work: impl FnOnce(&mut Accounts) -> T) -> Option<T> {
     // SAFETY: this thread has the lock, and the accounts are written before `is_ready` is.
     let result = work(unsafe {
         if !*process.is_ready.get() {
-            (*process.accounts.get()).write(Accounts::new());
+            start_afresh(&mut *process.accounts.get());
             *process.is_ready.get() = true;
         }
         (*process.accounts.get()).assume_init_mut()
     });
     process.owner.store(0, Release);
     Some(result)
+}
+
+/// Copies from a constant: built on the stack, the accounts could overflow a small one.
+#[cold]
+#[inline(never)]
+fn start_afresh(accounts: &mut MaybeUninit<Accounts>) {
+    *accounts = const { MaybeUninit::new(Accounts::new()) };
 }
 
 #[cold]

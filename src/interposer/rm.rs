@@ -132,9 +132,12 @@ pub enum Query {
     InlineList(Fields),
 }
 
+pub fn has_nvidia_type(number: u32) -> bool {
+    (number >> 8) as u8 == b'F'
+}
+
 pub fn is_request(number: u32) -> bool {
-    // The first comparison settles nearly every `ioctl` that is not NVIDIA's.
-    number & 0xff00 == 0x4600 && matches!(number, ALLOC | SHORT_ALLOC | FREE | DUP | CONTROL | HEAP | TRANSFER)
+    matches!(number, ALLOC | SHORT_ALLOC | FREE | DUP | CONTROL | HEAP | TRANSFER)
 }
 
 /// Whether this is `/dev/nvidiactl`, the only device that takes these requests.

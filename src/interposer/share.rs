@@ -57,6 +57,7 @@ impl Share {
         Self { uuid, quota: None, is_unlimited: false }
     }
 
+    #[inline(always)]
     pub fn reserve(&mut self, bytes: u64) -> bool {
         let Some(quota) = self.quota() else { return self.is_unlimited };
         let charge = bytes + quota.unpaid_overhead;
@@ -90,18 +91,18 @@ impl Share {
 
     fn quota(&mut self) -> Option<&mut Quota> {
         if self.quota.is_none() && !self.is_unlimited {
-            self.quota = self.open();
+            self.open();
         }
         self.quota.as_mut()
     }
 
     #[cold]
-    fn open(&mut self) -> Option<Quota> {
+    fn open(&mut self) -> Option<()> {
         let directory = Text::new(ROOT).then("/").then(self.uuid);
         let exists = |path: &Text| Stat::of_path(path.as_c_str()).map(drop);
         if exists(&directory) == Err(ENOENT) && exists(&Text::new(ROOT)).is_ok() {
             self.is_unlimited = true;
-            return None;
+            return Some(());
         }
         let root = Stat::of_path(c"/").inspect_err(|_| explain_refusal("/", BROKEN)).ok()?.id;
         let name = Text::new("/").then_number(root.device).then("-").then_number(root.inode);
@@ -110,6 +111,7 @@ impl Share {
         let ledger = Ledger::join(path(LEDGERS)).inspect_err(|fault| {
             explain_refusal(path(LEDGERS), if *fault == Fault::Full { "has no room for a process" } else { BROKEN });
         });
-        Some(Quota { limit, ledger: ledger.ok()?, unpaid_overhead: PROCESS_OVERHEAD })
+        self.quota = Some(Quota { limit, ledger: ledger.ok()?, unpaid_overhead: PROCESS_OVERHEAD });
+        Some(())
     }
 }

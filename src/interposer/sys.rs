@@ -80,6 +80,16 @@ pub unsafe fn ioctl(fd: c_int, number: u32, argument: usize) -> Result<usize> {
     unsafe { call(arch::IOCTL, [fd as usize, number as usize, argument]) }
 }
 
+pub fn prefetch<T>(address: *const T) {
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}
+
 pub fn write_to_stderr(line: &[u8]) {
     // SAFETY: the kernel reads the slice.
     let _ = unsafe { call(arch::WRITE, [2, line.as_ptr() as usize, line.len()]) };

@@ -3,7 +3,7 @@
 use core::marker::PhantomData;
 use core::ptr::NonNull;
 
-use crate::sys::Mapping;
+use crate::sys::{self, Mapping};
 
 const FIRST_CAPACITY: usize = 64;
 
@@ -28,17 +28,25 @@ impl<V: Copy> Table<V> {
         self.buckets().get_mut(index)?.as_mut().map(|(_, value)| value)
     }
 
-    /// Fails only when the system is out of memory.
-    pub fn insert(&mut self, key: u64, value: V) -> Option<()> {
+    /// Returns the value that it replaced. Fails only when the system is out of memory.
+    pub fn insert(&mut self, key: u64, value: V) -> Option<Option<V>> {
         if self.length >= self.capacity / 2 {
             self.grow()?;
         }
         self.put(key, value)
     }
 
-    pub fn remove(&mut self, key: u64) -> Option<V> {
+    pub fn remove_if(&mut self, key: u64, goes: impl FnOnce(&mut V) -> bool) -> Option<V> {
         let index = self.place_of(key)?;
-        self.remove_at(index)
+        let (_, value) = self.buckets().get_mut(index)?.as_mut()?;
+        if goes(value) { self.remove_at(index) } else { None }
+    }
+
+    /// Starts loading the key's bucket, which in a large table is seldom cached.
+    pub fn prefetch(&mut self, key: u64) {
+        let index = self.home_of(key);
+        sys::prefetch(self.buckets().as_ptr().wrapping_add(index));
+        sys::prefetch(self.buckets().as_ptr().wrapping_add(index + 1));
     }
 
     /// Removes the entries for which `keep` is false. It may see an entry that it keeps twice.
@@ -53,10 +61,11 @@ impl<V: Copy> Table<V> {
         }
     }
 
-    fn put(&mut self, key: u64, value: V) -> Option<()> {
+    fn put(&mut self, key: u64, value: V) -> Option<Option<V>> {
         let index = self.place_of(key)?;
-        self.length += usize::from(self.buckets().get_mut(index)?.replace((key, value)).is_none());
-        Some(())
+        let replaced = self.buckets().get_mut(index)?.replace((key, value));
+        self.length += usize::from(replaced.is_none());
+        Some(replaced.map(|(_, value)| value))
     }
 
     /// The bucket that holds the key, or else the one that would.
@@ -68,6 +77,7 @@ impl<V: Copy> Table<V> {
         Some(index)
     }
 
+    #[inline(always)]
     fn remove_at(&mut self, mut gap: usize) -> Option<V> {
         let (_, value) = self.buckets().get_mut(gap)?.take()?;
         self.length -= 1;
@@ -90,7 +100,7 @@ impl<V: Copy> Table<V> {
         // SAFETY: the mapping has room for this many buckets.
         (0..capacity).for_each(|index| unsafe { mapping.start::<Bucket<V>>().add(index).write(None) });
         let mut old = core::mem::replace(self, Self { mapping: Some(mapping), capacity, ..Self::new() });
-        old.buckets().iter().flatten().try_for_each(|&(key, value)| self.put(key, value))
+        old.buckets().iter().flatten().try_for_each(|&(key, value)| self.put(key, value).map(drop))
     }
 
     /// Fibonacci hashing, which spreads the consecutive handles that programs use.
@@ -132,11 +142,8 @@ mod tests {
                         table.retain(|_, kept| *kept % 4 != value % 4);
                         model.retain(|_, kept| *kept % 4 != value % 4);
                     }
-                    1..6 => prop_assert_eq!(table.remove(key), model.remove(&key)),
-                    _ => {
-                        table.insert(key, value).unwrap();
-                        model.insert(key, value);
-                    }
+                    1..6 => prop_assert_eq!(table.remove_if(key, |_| true), model.remove(&key)),
+                    _ => prop_assert_eq!(table.insert(key, value).unwrap(), model.insert(key, value)),
                 }
                 prop_assert_eq!(table.length, model.len());
             }
