@@ -6,7 +6,7 @@
 //! | `free` | `freed`: the latest live allocation |
 //! | `info [UUID]` | `total MIB free MIB` |
 //! | `fork` | `forked PID`: the child serves from here on, and the parent sleeps |
-//! | `exec` | none: the program starts afresh |
+//! | `exec` | `restarted`, as the program starts afresh |
 //!
 //! The lines of a request trace name their objects by handle, in decimal, and are answered `ok` unless noted:
 //! `client C`, `device C HANDLE INSTANCE`, `subdevice C PARENT HANDLE`, `memory C PARENT HANDLE BYTES` (as `alloc`),
@@ -48,7 +48,8 @@ fn verdict(result: Result<Handle, Status>) -> Result<&'static str> {
 
 impl Session {
     pub fn open(ioctl: Ioctl, default_gpu: Option<String>) -> Result<Self> {
-        let client = Client::open(ioctl, 0)?;
+        // A handle that the driver chose could be that of a client in a trace.
+        let client = Client::open(ioctl, 0x5000_0000 | std::process::id())?;
         Ok(Self {
             client,
             default_gpu,
@@ -69,7 +70,10 @@ impl Session {
             ["info"] => self.info(None)?,
             ["info", uuid] => self.info(Some(uuid))?,
             ["fork"] => self.fork()?,
-            ["exec"] => bail!(Command::new(std::env::current_exe()?).args(std::env::args_os().skip(1)).exec()),
+            ["exec"] => {
+                println!("restarted");
+                bail!(Command::new(std::env::current_exe()?).args(std::env::args_os().skip(1)).exec())
+            }
             [verb, ref numbers @ ..] => {
                 let numbers: Result<Vec<u64>, _> = numbers.iter().map(|number| number.parse()).collect();
                 self.replay(verb, &numbers.unwrap_or_default()).with_context(|| format!("cannot do {line:?}"))?

@@ -1,0 +1,63 @@
+"""Drives a workload through the line protocol of `gpu-alloc --serve`."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import subprocess
+from contextlib import AbstractContextManager
+
+from gpu import Gpu
+from results import Failed, NotRun, require
+
+LIMIT = 4096
+STEP = 256
+PATIENCE_SECONDS = 180
+
+
+class Session(AbstractContextManager["Session"]):
+    def __init__(self, command: list[str], gpu: Gpu, env: dict[str, str] | None = None) -> None:
+        env = {**(env or os.environ), "CUDA_VISIBLE_DEVICES": gpu.uuid}
+        self.process = subprocess.Popen(
+            command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, start_new_session=True
+        )
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.process.communicate(timeout=20)
+        except subprocess.TimeoutExpired:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+
+    def ask(self, command: str) -> str:
+        assert self.process.stdin and self.process.stdout
+        self.process.stdin.write(f"{command}\n".encode())
+        require(select.select([self.process.stdout], [], [], PATIENCE_SECONDS)[0], f"`{command}` hangs")
+        answer: str = self.process.stdout.readline().decode().strip()
+        if answer.startswith("missing"):
+            raise NotRun(answer)
+        if not answer or answer.startswith("error"):
+            raise Failed(f"`{command}`: {answer or 'the workload ended'}")
+        return answer
+
+    def alloc(self, mib: int) -> bool:
+        return self.ask(f"alloc {mib}Mi") == "granted"
+
+    def info(self) -> tuple[int, int]:
+        """Total and free."""
+        _, total, _, free = self.ask("info").split()
+        return int(total), int(free)
+
+    def fill(self) -> int:
+        """Allocates up to a refusal, shows that the program recovers from it, and returns what it holds."""
+        held = 0
+        while self.alloc(STEP):
+            held += STEP
+            require(held <= LIMIT, f"{held}Mi were granted under a limit of {LIMIT}Mi")
+        require(held >= LIMIT // 2, f"only {held}Mi were granted under a limit of {LIMIT}Mi")
+        self.ask("free")
+        require(self.alloc(STEP), "memory freed after a refusal could not be allocated again")
+        total, _ = self.info()
+        require(LIMIT - STEP < total <= LIMIT, f"the program sees a GPU of {total}Mi under a limit of {LIMIT}Mi")
+        return held

@@ -1,0 +1,160 @@
+//! Turns the calling thread, and whatever it starts, into a container as the node sets one up.
+
+use std::ffi::CString;
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use gpu_alloc::client::Ioctl;
+use sim_driver::{CONTAINER_SOCKET, Call, Machine, SOCKET_NAME};
+use vramshare_interposer::LIBRARY;
+use vramshare_interposer::layout::{LEDGER_BYTES, LEDGERS, LIBRARY_PATH, LIMITS, ROOT, encode_limit};
+
+pub const MIB: u64 = 1 << 20;
+/// In the container, where any user may run them.
+pub const PROGRAMS: &str = "/dev/programs";
+/// What the container sees as `/etc/ld.so.preload`.
+const PRELOAD_FILE: &str = "/dev/layers/etc/ld.so.preload";
+
+/// Cargo builds only a package's own programs for its tests.
+pub static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args("build --quiet -p sim-driver -p gpu-alloc --bin sim-driver --example rm_trace --target-dir".split(' '));
+    assert!(cargo.arg(directory).status().unwrap().success());
+    directory.join("debug")
+});
+
+pub struct Container {
+    /// UUIDs, by device instance.
+    pub gpus: Vec<String>,
+    driver: Child,
+}
+
+impl Container {
+    /// Eight GPUs, of which the first is limited.
+    pub fn with_limit(bytes: u64) -> Self {
+        let driver = BUILT.join("sim-driver");
+        let programs = [("sim-driver", driver.as_path()), ("gpu-alloc", env!("CARGO_BIN_EXE_gpu-alloc").as_ref())];
+        let programs = programs.map(|(name, path)| (Path::new(PROGRAMS).join(name), File::open(path).unwrap()));
+        enter_private_mounts();
+        fs::create_dir(PROGRAMS).unwrap();
+        for (path, source) in &programs {
+            // A copy could still be open for writing in the child of another test, and so refuse to run.
+            let copied = Command::new("sh")
+                .args(["-c", "cat >$0 && chmod 755 $0"])
+                .arg(path)
+                .stdin(source.try_clone().unwrap())
+                .status();
+            assert!(copied.unwrap().success());
+        }
+
+        let mut serve = Command::new(&programs[0].0);
+        let driver = die_with_thread(&mut serve).args(["serve", "h100x8", "/dev/driver", "/dev/null"]).spawn().unwrap();
+        symlink(Path::new("/dev/driver/usr/lib64").join(SOCKET_NAME), CONTAINER_SOCKET).unwrap();
+        let mut connection = eventually(|| sim_driver::Client::connect(CONTAINER_SOCKET.as_ref()).ok());
+        let Machine { gpus, .. } = connection.call(&Call::Inspect).unwrap();
+        for node in gpus.iter().map(|gpu| format!("nvidia{}", gpu.minor)).chain(["nvidiactl".into()]) {
+            symlink(format!("/dev/driver/dev/{node}"), format!("/dev/{node}")).unwrap();
+        }
+
+        let container = Self { gpus: gpus.into_iter().map(|gpu| gpu.uuid).collect(), driver };
+        container.add_share(0, bytes);
+        container
+    }
+
+    pub fn add_share(&self, gpu: usize, bytes: u64) {
+        for (kind, content, mode) in [(LIMITS, &encode_limit(bytes)[..], 0o444), (LEDGERS, &[0; LEDGER_BYTES], 0o666)] {
+            let path = self.file(gpu, kind);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(&path, content).unwrap();
+            fs::set_permissions(&path, Permissions::from_mode(mode)).unwrap();
+        }
+    }
+
+    pub fn move_limit(&self, bytes: u64) {
+        File::options().write(true).open(self.file(0, LIMITS)).unwrap().write_all_at(&encode_limit(bytes), 0).unwrap();
+    }
+
+    pub fn stop_preloading(&self) {
+        fs::write(PRELOAD_FILE, "").unwrap();
+    }
+
+    pub fn file(&self, gpu: usize, kind: &str) -> PathBuf {
+        let root = fs::metadata("/").unwrap();
+        Path::new(ROOT).join(&self.gpus[gpu]).join(kind).join(format!("{}-{}", root.dev(), root.ino()))
+    }
+
+    /// Loads a copy of the library, with accounts of its own, into this process.
+    pub fn load_library(&self) -> Ioctl {
+        // The dynamic linker takes two files of one name for the same.
+        let path = format!("{LIBRARY_PATH}.{}", self.driver.id());
+        fs::write(&path, LIBRARY).unwrap();
+        // SAFETY: the library runs nothing on loading, and its `ioctl` has this type.
+        unsafe {
+            let library = libc::dlopen(CString::new(path).unwrap().as_ptr(), libc::RTLD_NOW);
+            assert!(!library.is_null());
+            std::mem::transmute::<*mut libc::c_void, Ioctl>(libc::dlsym(library, c"ioctl".as_ptr()))
+        }
+    }
+}
+
+impl Drop for Container {
+    fn drop(&mut self) {
+        self.driver.kill().unwrap();
+        self.driver.wait().unwrap();
+    }
+}
+
+/// Gives the thread a `/dev`, a [`ROOT`] and an `/etc/ld.so.preload` that nothing else on the machine sees.
+fn enter_private_mounts() {
+    // SAFETY: the call takes no pointer.
+    assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNS) }, 0, "a mount namespace needs root");
+    mount("", "/", libc::MS_REC | libc::MS_PRIVATE, "");
+    mount("tmpfs", "/dev", 0, "mode=755");
+    // SAFETY: the path is a C string.
+    assert_eq!(unsafe { libc::mknod(c"/dev/null".as_ptr(), libc::S_IFCHR, libc::makedev(1, 3)) }, 0);
+    fs::set_permissions("/dev/null", Permissions::from_mode(0o666)).unwrap();
+    for directory in ["/dev/layers/etc", "/dev/layers/opt/vramshare"] {
+        fs::create_dir_all(directory).unwrap();
+    }
+    fs::write(PRELOAD_FILE, LIBRARY_PATH).unwrap();
+    for directory in ["/etc", "/opt"] {
+        mount("overlay", directory, libc::MS_RDONLY, &format!("lowerdir=/dev/layers{directory}:{directory}"));
+    }
+    mount("tmpfs", ROOT, 0, "mode=755");
+    fs::write(LIBRARY_PATH, LIBRARY).unwrap();
+}
+
+pub fn mount(kind: &str, target: &str, flags: libc::c_ulong, options: &str) {
+    let [kind, path, options] = [kind, target, options].map(|text| CString::new(text).unwrap());
+    // SAFETY: the arguments are C strings.
+    let result = unsafe { libc::mount(kind.as_ptr(), path.as_ptr(), kind.as_ptr(), flags, options.as_ptr().cast()) };
+    assert_eq!(result, 0, "cannot mount {target}: {}", std::io::Error::last_os_error());
+}
+
+/// Leaves nothing running, however the test ends.
+pub fn die_with_thread(command: &mut Command) -> &mut Command {
+    // SAFETY: the closure makes one system call.
+    unsafe {
+        command.pre_exec(|| {
+            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong);
+            Ok(())
+        })
+    }
+}
+
+pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    loop {
+        if let Some(value) = attempt() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "waited in vain");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
