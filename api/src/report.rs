@@ -1,0 +1,91 @@
+//! What a node tells the outside: its `/usage` page, the data in a claim's status, and the reasons of its Events.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Mib, Mode};
+
+/// The daemon's HTTP path that answers with [`NodeUsage`].
+pub const USAGE_PATH: &str = "/usage";
+/// The name of that HTTP port in the daemon's pod.
+pub const HTTP_PORT_NAME: &str = "http";
+/// Selects the daemon's pods.
+pub const DAEMON_SELECTOR: &str = "app.kubernetes.io/name=vramshare";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeUsage {
+    pub gpus: Vec<GpuUsage>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GpuUsage {
+    pub uuid: String,
+    pub mode: Mode,
+    /// Why the mode is not `cgroup`.
+    pub mode_reason: Option<String>,
+    /// Why the GPU takes no new claims.
+    pub fault: Option<String>,
+    pub capacity: Option<Mib>,
+    pub reserved: Mib,
+    pub shares: u32,
+    pub max_shares: u32,
+    /// By all processes. It is read only while a claim holds the GPU.
+    pub used: Option<Mib>,
+    /// Those with a request or limit. A claim of a whole GPU has none.
+    pub containers: Vec<ContainerUsage>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ContainerUsage {
+    pub namespace: String,
+    pub pod: String,
+    pub container: String,
+    /// The UIDs of the claims whose shares it holds.
+    pub claims: Vec<String>,
+    pub request: Mib,
+    pub limit: Option<Mib>,
+    /// The hard limit in force.
+    pub ceiling: Option<Mib>,
+    pub used: Option<Mib>,
+}
+
+/// The `data` of an entry in a claim's `status.devices`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Applied {
+    pub request: Option<Mib>,
+    pub limit: Option<Mib>,
+    pub mode: Mode,
+}
+
+/// The reason of an Event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reason {
+    /// On a node: GPUs are offered only whole.
+    GpuNotShared,
+    /// On a node: the administrator switched enforcement off.
+    EnforcementOff,
+    /// On a node: limits are enforced again.
+    EnforcementOn,
+    /// On a node: a GPU takes no new claims.
+    GpuUnavailable,
+    /// On a node: it takes them again.
+    GpuRecovered,
+    /// On a node: a policy is ignored.
+    InvalidPolicy,
+    /// On a node: a claim's record was damaged, or comes from a newer release.
+    UnreadableRecord,
+    /// On a pod: its claim has a limit and yet reserves the whole GPU.
+    WholeGpuReserved,
+    /// On a pod: the watchdog stopped one of its containers.
+    GpuMemoryExceeded,
+    /// On a pod: a container that started without enforcement cannot be limited until it restarts.
+    RestartNeeded,
+}
+
+impl std::fmt::Display for Reason {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        std::fmt::Debug::fmt(self, formatter)
+    }
+}
