@@ -1,0 +1,81 @@
+//! Under Kubernetes: register the container as a holder of a claim's shares and put its ceilings in force.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use vramshare_api::Mode;
+use vramshare_limits::account::Account;
+use vramshare_limits::cgroup::Cgroup;
+use vramshare_limits::holder::{Container, InterposerFiles, Limiter, Part};
+use vramshare_limits::nvml::Nvml;
+use vramshare_limits::share::{self, Share};
+
+use crate::oci::{Config, State};
+
+#[derive(Default)]
+pub struct Claim {
+    /// `namespace/name`.
+    pub name: String,
+    pub uid: String,
+    pub run_directory: PathBuf,
+    pub plugin_directory: PathBuf,
+    pub shares: Vec<Share>,
+    pub only_mounted: bool,
+}
+
+impl Claim {
+    pub fn apply(&self, state: &State, nvml: &Nvml) -> Result<()> {
+        let is_complete =
+            !self.uid.is_empty() && self.run_directory.is_absolute() && self.plugin_directory.is_absolute();
+        ensure!(is_complete, "--share needs --claim-uid, --run-dir and --plugin-dir");
+        let cgroup = Cgroup::of_process(state.pid)?;
+        let container = state.container(self.name.split('/').next().unwrap_or_default());
+        let needs_config = self.only_mounted || self.shares.iter().any(|share| share.mode == Mode::Interposer);
+        let config = if needs_config { state.config()? } else { Config::default() };
+
+        for share in &self.shares {
+            let mark = share::mark(&self.uid, share.index);
+            if self.only_mounted && !config.mounts.iter().any(|mount| mount.destination == mark) {
+                continue;
+            }
+            let limiter = if share.mode == Mode::Interposer {
+                let directory = share::claim_directory(&self.plugin_directory, &self.uid);
+                Limiter::Interposer(InterposerFiles::new(
+                    &directory,
+                    &share.gpu,
+                    &state.bundle.join(&config.root.path),
+                )?)
+            } else {
+                Limiter::Cgroup
+            };
+            let part = Part::of(&self.uid, share, limiter);
+
+            let account = Account::new(&self.run_directory, &share.gpu);
+            // The hook's own timeout ends the wait.
+            let mut account = account.lock(nvml, Duration::MAX)?;
+            check_room(share, &account.fellow_consumers(&cgroup, &part))?;
+            if let Limiter::Interposer(files) = &part.limiter {
+                files.create()?;
+            }
+            account.admit(&container, &cgroup, part);
+            account.settle()?;
+        }
+        Ok(())
+    }
+}
+
+fn check_room(share: &Share, fellows: &[Container]) -> Result<()> {
+    if fellows.len() < share.consumers as usize {
+        return Ok(());
+    }
+    let holders: Vec<String> = fellows.iter().take(3).map(Container::to_string).collect();
+    bail!(
+        "its share of {} allows {} container(s) at once and is held by {}. Give each pod its own claim with a \
+         ResourceClaimTemplate, give a sidecar a request of its own, use `strategy: Recreate` in a Deployment, or \
+         raise `consumers`",
+        share.gpu,
+        share.consumers,
+        holders.join(", ")
+    )
+}

@@ -1,0 +1,61 @@
+//! Under Docker or Podman: take limits from the container's environment, as the NVIDIA toolkit's hook does.
+
+use anyhow::{Context, Result, ensure};
+use vramshare_api::Mib;
+use vramshare_limits::cgroup::Cgroup;
+use vramshare_limits::nvml::{Limits, Nvml};
+use vramshare_limits::share::{LIMIT_VARIABLE, REQUEST_VARIABLE};
+
+use crate::oci::State;
+
+pub fn apply(gpus: &[String], state: &State, nvml: &Nvml) -> Result<()> {
+    let Some(limits) = limits(&state.config()?.process.env.unwrap_or_default())? else { return Ok(()) };
+    let cgroup = Cgroup::of_process(state.pid)?;
+    gpus.iter().try_for_each(|gpu| nvml.set_limits(gpu, &cgroup.path, limits))
+}
+
+fn limits(environment: &[String]) -> Result<Option<Limits>> {
+    let (request, hard) = (amount(environment, REQUEST_VARIABLE)?, amount(environment, LIMIT_VARIABLE)?);
+    let Some(soft) = request.or(hard) else { return Ok(None) };
+    ensure!(
+        hard.is_none_or(|hard| soft <= hard),
+        "{REQUEST_VARIABLE}={} is above {LIMIT_VARIABLE}; lower the request or raise the limit",
+        soft.0
+    );
+    Ok(Some(Limits { soft, hard }))
+}
+
+/// Of several values the last counts, as it does for the container's process.
+fn amount(environment: &[String], name: &str) -> Result<Option<Mib>> {
+    let value = environment.iter().rev().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='));
+    let read = |value: &str| {
+        let amount = value.trim().parse().ok().map(Mib).filter(|amount| *amount <= Mib::MAX);
+        amount.with_context(|| format!("{name} is {value:?}; give a whole number of MiB, such as 8192 for 8Gi"))
+    };
+    value.map(read).transpose()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(entries: &str) -> Result<Option<(u64, Option<u64>)>> {
+        let environment: Vec<String> = entries.split(';').map(|entry| format!("NVIDIA_GPU_MEMORY_{entry}")).collect();
+        Ok(limits(&environment)?.map(|limits| (limits.soft.0, limits.hard.map(|hard| hard.0))))
+    }
+
+    #[test]
+    fn the_variables_mean_what_they_mean_to_the_toolkit() {
+        assert_eq!(read("LIMITS=1").unwrap(), None);
+        assert_eq!(read("LIMIT=4096").unwrap(), Some((4096, Some(4096))));
+        assert_eq!(read("REQUEST=1024").unwrap(), Some((1024, None)));
+        assert_eq!(read("REQUEST=1024;LIMIT=9;LIMIT=4096\r").unwrap(), Some((1024, Some(4096))));
+    }
+
+    #[test]
+    fn anything_else_fails_the_container() {
+        for entries in ["LIMIT=4Gi", "LIMIT=-1", "LIMIT=", "LIMIT=1.5", "LIMIT=17592186044416", "REQUEST=2;LIMIT=1"] {
+            assert!(read(entries).unwrap_err().to_string().contains(LIMIT_VARIABLE), "{entries}");
+        }
+    }
+}

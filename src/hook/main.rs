@@ -1,0 +1,94 @@
+//! `vramshare-hook`, an OCI createRuntime hook. If it fails, the container does not start.
+
+mod claim;
+mod environment;
+mod oci;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail, ensure};
+use lexopt::prelude::*;
+use vramshare_limits::nvml::Nvml;
+
+use claim::Claim;
+
+const USAGE: &str = "\
+Usage: vramshare-hook apply-cuda-memory-limits [OPTIONS] < container-state.json
+
+Under Docker or Podman, limits come from NVIDIA_GPU_MEMORY_REQUEST and NVIDIA_GPU_MEMORY_LIMIT, in MiB:
+  --gpu-id UUID        a GPU to limit; may be repeated
+  --driver-root DIR    where the NVIDIA driver is installed [default: /]
+  --timeout SECONDS    fail if the driver takes longer [default: 20]
+
+In a claim's CDI file, limits come from the arguments alone:
+  --claim NAMESPACE/NAME  --claim-uid UID  --run-dir DIR  --plugin-dir DIR
+  --share index=N,gpu=UUID,request=SIZE,limit=SIZE|none,consumers=N,mode=cgroup|interposer
+  --only-mounted       skip the shares of requests that the container does not name";
+
+fn main() -> ExitCode {
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("vramshare: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run() -> Result<()> {
+    let (mut has_command, mut driver_root, mut timeout) = (false, PathBuf::from("/"), 20);
+    let (mut gpus, mut claim) = (Vec::new(), Claim::default());
+    let mut parser = lexopt::Parser::from_env();
+    while let Some(argument) = parser.next()? {
+        match argument {
+            Value(command) if command == "apply-cuda-memory-limits" => has_command = true,
+            Long("gpu-id") => gpus.extend(parser.value()?.string()?.split(',').map(String::from)),
+            Long("driver-root") => driver_root = PathBuf::from("/").join(parser.value()?),
+            Long("timeout") => timeout = parser.value()?.parse::<std::num::NonZero<u32>>()?.get(),
+            Long("claim") => claim.name = parser.value()?.string()?,
+            Long("claim-uid") => claim.uid = parser.value()?.string()?,
+            Long("run-dir") => claim.run_directory = parser.value()?.into(),
+            Long("plugin-dir") => claim.plugin_directory = parser.value()?.into(),
+            Long("share") => claim.shares.push(parser.value()?.parse()?),
+            Long("only-mounted") => claim.only_mounted = true,
+            Long("help") | Short('h') => return print(USAGE),
+            Long("version") => return print(concat!("vramshare-hook ", env!("CARGO_PKG_VERSION"))),
+            _ => bail!("{}; see --help", argument.unexpected()),
+        }
+    }
+    ensure!(has_command, "the command apply-cuda-memory-limits is missing; see --help");
+    ensure!(gpus.is_empty() != claim.shares.is_empty(), "give either --gpu-id or --share; see --help");
+    fail_after(timeout);
+
+    let state = oci::State::from_stdin()?;
+    // The kernel releases the driver at exit, sooner than NVML's own shutdown does.
+    let nvml = std::mem::ManuallyDrop::new(Nvml::new(&driver_root));
+    if gpus.is_empty() {
+        claim.apply(&state, &nvml).with_context(|| format!("claim {}", claim.name))
+    } else {
+        environment::apply(&gpus, &state, &nvml)
+    }
+}
+
+fn print(text: &str) -> Result<()> {
+    println!("{text}");
+    Ok(())
+}
+
+/// An alarm costs less than a thread, and the hook is in the start of every container.
+fn fail_after(seconds: u32) {
+    extern "C" fn give_up(_signal: libc::c_int) {
+        const MESSAGE: &str = "vramshare: timed out waiting for the NVIDIA driver; check nvidia-smi on the node\n";
+        // SAFETY: both calls are async-signal-safe, and the buffer is static.
+        unsafe {
+            libc::write(libc::STDERR_FILENO, MESSAGE.as_ptr().cast(), MESSAGE.len());
+            libc::_exit(1);
+        }
+    }
+    // SAFETY: the handler has the signature that `signal` expects and touches no state.
+    unsafe {
+        libc::signal(libc::SIGALRM, give_up as *const () as libc::sighandler_t);
+        libc::alarm(seconds);
+    }
+}

@@ -1,0 +1,265 @@
+//! A GPU's account: the daemon's terms and the containers that hold it, in files that last until a reboot.
+//!
+//! The daemon replaces the terms without the GPU's lock, so that unprepare never waits for a stuck NVML call. Holders
+//! change only under that lock, and whoever takes it reads the terms afterwards.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use vramshare_api::{Borrowing, Mib};
+
+use crate::ceilings::{Demand, Division, Terms, divide};
+use crate::cgroup::Cgroup;
+use crate::files::{self, Stamp, Sync};
+use crate::holder::{Container, Holder, Part};
+use crate::nvml::{Limits, Nvml};
+use crate::usage::Meter;
+
+#[derive(Clone)]
+pub struct Account {
+    pub gpu: String,
+    directory: PathBuf,
+}
+
+const TERMS: &str = "terms.v1.json";
+const HOLDERS: &str = "holders.v1.json";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Holders {
+    pub running: Vec<Holder>,
+    /// Holders that have ended, until the daemon has cleaned up after them.
+    pub ended: Vec<Holder>,
+    /// The capacity of the last division.
+    capacity: Mib,
+}
+
+impl Account {
+    pub fn new(run_directory: &Path, gpu: &str) -> Self {
+        Self { gpu: gpu.into(), directory: run_directory.join("gpus").join(gpu) }
+    }
+
+    pub fn all(run_directory: &Path) -> Vec<Self> {
+        files::names_in(&run_directory.join("gpus"))
+            .unwrap_or_default()
+            .iter()
+            .map(|gpu| Self::new(run_directory, gpu))
+            .collect()
+    }
+
+    pub fn terms(&self) -> Result<Terms> {
+        self.read(TERMS)?.with_context(|| format!("{} has no account; is the vramshare daemon running?", self.gpu))
+    }
+
+    pub fn write_terms(&self, terms: &Terms) -> Result<()> {
+        self.write(TERMS, terms)
+    }
+
+    pub fn holders(&self) -> Result<Holders> {
+        Ok(self.read(HOLDERS)?.unwrap_or_default())
+    }
+
+    pub fn holders_stamp(&self) -> Option<Stamp> {
+        Stamp::of(&self.directory.join(HOLDERS))
+    }
+
+    /// Whether a new reservation could concern anyone. It never waits, and in doubt says yes.
+    pub fn may_have_borrowers(&self) -> bool {
+        let holders = self.take_lock(Duration::ZERO).and_then(|_lock| self.holders());
+        holders.map_or(true, |holders| holders.running.iter().any(Holder::may_borrow))
+    }
+
+    /// Forgets holders that cannot be read, so that they can be found again.
+    pub fn discard_unreadable_holders(&self, patience: Duration) -> Result<()> {
+        let _lock = self.take_lock(patience)?;
+        self.holders().map(drop).or_else(|_| files::remove(&self.directory.join(HOLDERS)))
+    }
+
+    pub fn lock<'a>(&'a self, nvml: &'a Nvml, patience: Duration) -> Result<Locked<'a>> {
+        let lock = self.take_lock(patience)?;
+        let holders = self.holders()?;
+        Ok(Locked { account: self, nvml, terms: self.terms()?, saved: holders.clone(), holders, _lock: lock })
+    }
+
+    fn take_lock(&self, patience: Duration) -> Result<File> {
+        files::lock(&self.directory.join("lock"), patience)
+    }
+
+    fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let path = self.directory.join(name);
+        let read =
+            || anyhow::Ok(files::optional(fs::read(&path))?.map(|json| serde_json::from_slice(&json)).transpose()?);
+        read().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    fn write(&self, name: &str, value: &impl Serialize) -> Result<()> {
+        files::replace(&self.directory.join(name), &serde_json::to_vec(value)?, 0o600, Sync::No).map(drop)
+    }
+}
+
+impl Holders {
+    /// `used` gives a holder's use by its position.
+    fn divide(&self, terms: &Terms, used: impl Fn(usize) -> Mib) -> Division {
+        let demand = |(position, holder): (usize, &Holder)| Demand {
+            request: holder.request(),
+            limit: holder.limit(),
+            kept: used(position).min(holder.allowed),
+        };
+        divide(terms, self.capacity, &self.running.iter().enumerate().map(demand).collect::<Vec<_>>())
+    }
+
+    /// Whether this reading calls for no change, so that the lock need not be taken.
+    pub fn are_settled(&self, terms: &Terms, used: &[Mib]) -> bool {
+        let division = self.divide(terms, |position| used[position]);
+        let mut holders = self.running.iter().zip(division.ceilings).zip(used);
+        holders.all(|((holder, ceiling), used)| {
+            holder.limits == Some(limits_of(holder, terms, ceiling)) && holder.allowed == allowed_after(holder, *used)
+        })
+    }
+
+    /// Moves the holders for which `has_ended` is true to `ended`.
+    pub fn retire(&mut self, has_ended: impl Fn(&Holder) -> bool) {
+        self.ended.extend(self.running.extract_if(.., |holder| has_ended(holder)));
+    }
+}
+
+fn limits_of(holder: &Holder, terms: &Terms, ceiling: Option<Mib>) -> Limits {
+    Limits { soft: if terms.enforced { holder.request().min(terms.size) } else { Mib(0) }, hard: ceiling }
+}
+
+fn allowed_after(holder: &Holder, used: Mib) -> Mib {
+    holder.ceiling().unwrap_or(Mib::MAX).max(used.min(holder.allowed))
+}
+
+pub struct Locked<'a> {
+    account: &'a Account,
+    nvml: &'a Nvml,
+    pub terms: Terms,
+    pub holders: Holders,
+    saved: Holders,
+    _lock: File,
+}
+
+impl Locked<'_> {
+    /// The other running containers that hold the same share.
+    pub fn fellow_consumers(&mut self, cgroup: &Cgroup, part: &Part) -> Vec<Container> {
+        let is_fellow =
+            |holder: &Holder| holder.cgroup != *cgroup && holder.parts.iter().any(|it| it.is_of_same_share(part));
+        self.holders.retire(|holder| is_fellow(holder) && !holder.cgroup.is_alive());
+        self.holders.running.iter().filter(|holder| is_fellow(holder)).map(|holder| holder.container.clone()).collect()
+    }
+
+    /// Gives a container a part, beside any that it has. [`Self::settle`] then sets its limits.
+    pub fn admit(&mut self, container: &Container, cgroup: &Cgroup, part: Part) -> &mut Holder {
+        let running = &mut self.holders.running;
+        let position = running.iter().position(|holder| holder.cgroup == *cgroup).unwrap_or_else(|| {
+            let (container, cgroup) = (container.clone(), cgroup.clone());
+            running.push(Holder { container, cgroup, parts: Vec::new(), limits: None, allowed: Mib(0) });
+            running.len() - 1
+        });
+        let holder = &mut running[position];
+        holder.parts.retain(|held| !held.is_of_same_share(&part));
+        holder.parts.push(part);
+        holder.limits = None;
+        holder
+    }
+
+    /// Brings every ceiling in line with the terms. Use is read only where a ceiling might otherwise drop below it.
+    pub fn settle(&mut self) -> Result<()> {
+        self.holders.retire(|holder| holder.may_borrow() && !holder.cgroup.is_alive());
+        let if_full = self.holders.divide(&self.terms, |_| Mib::MAX);
+        if if_full != self.holders.divide(&self.terms, |_| Mib(0)) {
+            return self.settle_by_use(self.read_use().ok());
+        }
+        self.lower(&if_full)?;
+        self.raise(&if_full)
+    }
+
+    /// The same with a fresh reading, which also ends the allowance of holders that are back under their ceilings.
+    pub fn follow_use(&mut self) -> Result<()> {
+        let used = self.read_use().ok();
+        for (holder, used) in self.holders.running.iter_mut().zip(used.iter().flatten()) {
+            holder.allowed = holder.limits.map_or(holder.allowed, |_| allowed_after(holder, *used));
+        }
+        self.settle_by_use(used)
+    }
+
+    /// How much can be reserved beside what borrowers have in use.
+    pub fn room(&self) -> Result<Mib> {
+        if !self.terms.enforced || self.terms.borrowing == Borrowing::Idle {
+            return Ok(Mib::MAX);
+        }
+        let room_beside = |used: Vec<Mib>| {
+            let borrowed: Mib =
+                self.holders.running.iter().zip(used).map(|(holder, used)| used - holder.request()).sum();
+            self.holders.capacity.max(self.terms.capacity) - borrowed
+        };
+        let at_least = room_beside(self.holders.running.iter().map(|holder| holder.allowed).collect());
+        Ok(if at_least >= self.terms.reserved { at_least } else { room_beside(self.read_use()?) })
+    }
+
+    fn save(&mut self) -> Result<()> {
+        if self.holders != self.saved {
+            self.account.write(HOLDERS, &self.holders)?;
+            self.saved = self.holders.clone();
+        }
+        Ok(())
+    }
+
+    /// Without a reading, each holder is taken to use all that it may.
+    fn settle_by_use(&mut self, mut used: Option<Vec<Mib>>) -> Result<()> {
+        // A borrower can grow between a reading and the drop of its ceiling, so each drop is followed by a new reading.
+        for _ in 0..8 {
+            let division =
+                self.holders.divide(&self.terms, |position| used.as_ref().map_or(Mib::MAX, |it| it[position]));
+            if !self.lower(&division)? || used.is_none() {
+                return self.raise(&division);
+            }
+            used = self.read_use().ok();
+        }
+        self.settle_by_use(None)
+    }
+
+    fn read_use(&self) -> Result<Vec<Mib>> {
+        Ok(Meter::default().read(self.nvml, &self.account.gpu, self.terms.size, &self.holders.running)?.by_holder)
+    }
+
+    /// Drops come before rises, so that the ceilings in force never add up to more than the GPU.
+    fn lower(&mut self, division: &Division) -> Result<bool> {
+        let mut any = false;
+        for (holder, &ceiling) in self.holders.running.iter_mut().zip(&division.ceilings) {
+            let limits = limits_of(holder, &self.terms, ceiling);
+            if holder.limits.is_some_and(|old| limits.hard_bytes() < old.hard_bytes()) {
+                if let Err(error) = holder.enforce(self.nvml, &self.account.gpu, limits) {
+                    ensure!(!holder.cgroup.is_alive(), "cannot lower the ceiling of another container: {error:#}");
+                }
+                (holder.limits, any) = (Some(limits), true);
+            }
+        }
+        Ok(any)
+    }
+
+    fn raise(&mut self, division: &Division) -> Result<()> {
+        let mut changed = Vec::new();
+        for (position, (holder, &ceiling)) in self.holders.running.iter_mut().zip(&division.ceilings).enumerate() {
+            let limits = limits_of(holder, &self.terms, ceiling);
+            let old = holder.limits.replace(limits);
+            holder.allowed = holder.allowed.max(ceiling.unwrap_or(Mib::MAX));
+            changed.extend((old != Some(limits)).then_some((position, limits, old.is_none())));
+        }
+        self.holders.capacity = division.capacity;
+        // Saved first: after a crash a ceiling is too low rather than too high, until the watchdog sets it again.
+        self.save()?;
+        let mut outcome = Ok(());
+        for (position, limits, is_new) in changed {
+            let result = self.holders.running[position].enforce(self.nvml, &self.account.gpu, limits);
+            if is_new {
+                outcome = outcome.and(result);
+            }
+        }
+        outcome
+    }
+}
