@@ -1,0 +1,123 @@
+//! The Container Device Interface's spec, as far as we read and write it.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Spec {
+    cdi_version: String,
+    kind: String,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: BTreeMap<String, String>,
+    pub devices: Vec<Device>,
+    #[serde(default, skip_serializing_if = "Edits::is_empty")]
+    pub container_edits: Edits,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Device {
+    pub name: String,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: BTreeMap<String, String>,
+    pub container_edits: Edits,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Edits {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub env: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub device_nodes: Vec<DeviceNode>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub hooks: Vec<Hook>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<Mount>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub additional_gids: Vec<u32>,
+}
+
+/// Here and below, `rest` carries the toolkit's other fields through unchanged.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DeviceNode {
+    pub path: PathBuf,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_path: Option<PathBuf>,
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Hook {
+    pub hook_name: String,
+    pub path: PathBuf,
+    #[serde(default)]
+    pub args: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<u32>,
+    #[serde(flatten)]
+    pub rest: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Mount {
+    pub host_path: PathBuf,
+    container_path: String,
+    #[serde(default)]
+    options: Vec<String>,
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+impl Spec {
+    /// With the lowest version that holds the content, for the sake of older runtimes.
+    pub fn new(
+        kind: String,
+        annotations: BTreeMap<String, String>,
+        devices: Vec<Device>,
+        container_edits: Edits,
+    ) -> Self {
+        let all_edits = || devices.iter().map(|device| &device.container_edits).chain([&container_edits]);
+        let version = match () {
+            () if all_edits().any(|edits| !edits.additional_gids.is_empty()) => "0.7.0",
+            () if !annotations.is_empty() => "0.6.0",
+            () => "0.5.0",
+        };
+        Self { cdi_version: version.into(), kind, annotations, devices, container_edits }
+    }
+
+    /// Indented for people.
+    pub fn to_json(&self) -> anyhow::Result<Vec<u8>> {
+        let mut json = serde_json::to_vec_pretty(self)?;
+        json.push(b'\n');
+        Ok(json)
+    }
+}
+
+impl Edits {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl DeviceNode {
+    pub fn on_host(&self) -> &Path {
+        self.host_path.as_ref().unwrap_or(&self.path)
+    }
+}
+
+impl Mount {
+    /// `access` is `ro` or `rw`.
+    pub fn bind(host_path: &Path, container_path: &str, access: &str) -> Self {
+        let options = [access, "nosuid", "nodev", "bind"].map(String::from).into();
+        Self { host_path: host_path.into(), container_path: container_path.into(), options, rest: Map::new() }
+    }
+}

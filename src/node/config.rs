@@ -1,0 +1,98 @@
+//! The command line, and the paths that follow from it.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use clap::builder::BoolishValueParser;
+use vramshare_api::DRIVER;
+
+/// The kubelet, CDI and run directories must have the same paths here as on the host.
+#[derive(Args, Clone)]
+pub struct Config {
+    /// Where the NVIDIA driver is installed on the host
+    #[arg(long, global = true, env = "VRAMSHARE_DRIVER_ROOT", default_value = "/")]
+    pub driver_root: PathBuf,
+    /// Where the host's root directory is mounted
+    #[arg(long, global = true, env = "VRAMSHARE_HOST_ROOT", default_value = "/")]
+    pub host_root: PathBuf,
+    /// The kubelet's root directory
+    #[arg(long, global = true, env = "VRAMSHARE_KUBELET_DIR", default_value = "/var/lib/kubelet")]
+    pub kubelet_dir: PathBuf,
+    /// Where the container runtime reads CDI specs
+    #[arg(long, global = true, env = "VRAMSHARE_CDI_DIR", default_value = "/var/run/cdi")]
+    pub cdi_dir: PathBuf,
+    /// Where to keep state that ends with a reboot
+    #[arg(long, global = true, env = "VRAMSHARE_RUN_DIR", default_value = "/run/vramshare")]
+    pub run_dir: PathBuf,
+}
+
+#[derive(Args, Clone)]
+pub struct RunOptions {
+    /// This node's name
+    #[arg(long, env = "NODE_NAME")]
+    pub node_name: String,
+    /// Names this daemon's sockets, so that two can overlap during an upgrade
+    #[arg(long, env = "POD_UID", default_value = "host")]
+    pub pod_uid: String,
+    /// A CDI spec on the host to take driver mounts from, instead of running nvidia-ctk
+    #[arg(long, env = "VRAMSHARE_DRIVER_SPEC")]
+    pub driver_spec: Option<PathBuf>,
+    /// The port for probes, metrics and usage
+    #[arg(long, env = "VRAMSHARE_HTTP_PORT", default_value_t = 9410)]
+    pub http_port: u16,
+    /// The tree that holds the kernel's dmem.min files
+    #[arg(long, env = "VRAMSHARE_DMEM_ROOT", default_value = vramshare_limits::cgroup::ROOT)]
+    pub dmem_root: PathBuf,
+    /// Switch enforcement off, whatever the policy says
+    #[arg(long, env = "CUDA_DISABLE_CONTROL_DP", value_parser = BoolishValueParser::new())]
+    pub enforcement_off: bool,
+    /// error, warn, info or debug
+    #[arg(long, env = "VRAMSHARE_LOG_LEVEL", default_value = "info")]
+    pub log_level: tracing::Level,
+}
+
+impl Config {
+    /// Where a host path is visible here.
+    pub fn mounted(&self, host_path: &Path) -> PathBuf {
+        self.host_root.join(host_path.strip_prefix("/").unwrap_or(host_path)).components().collect()
+    }
+
+    /// The reverse of [`Self::mounted`]. Other paths stay as they are.
+    pub fn on_host(&self, path: &Path) -> PathBuf {
+        path.strip_prefix(&self.host_root).map_or_else(|_| path.into(), |rest| Path::new("/").join(rest))
+    }
+
+    pub fn plugin_dir(&self) -> PathBuf {
+        self.kubelet_dir.join("plugins").join(DRIVER)
+    }
+
+    pub fn records_dir(&self) -> PathBuf {
+        self.plugin_dir().join("claims")
+    }
+
+    pub fn record_file(&self, uid: &str) -> PathBuf {
+        self.records_dir().join(format!("{uid}.json"))
+    }
+
+    pub fn set_aside_file(&self, uid: &str) -> PathBuf {
+        self.plugin_dir().join("damaged").join(format!("{uid}.json"))
+    }
+
+    pub fn claim_cdi_file(&self, uid: &str) -> PathBuf {
+        self.cdi_dir.join(format!("{DRIVER}-claim_{uid}.json"))
+    }
+
+    /// The claim whose CDI file has this name.
+    pub fn claim_of_cdi_file(name: &str) -> Option<&str> {
+        name.strip_prefix(DRIVER)?.strip_prefix("-claim_")?.strip_suffix(".json")
+    }
+
+    pub fn driver_cdi_file(&self) -> PathBuf {
+        self.cdi_dir.join(format!("{DRIVER}-driver.json"))
+    }
+
+    /// The empty directory behind every [`vramshare_limits::share::mark`].
+    pub fn mark_dir(&self) -> PathBuf {
+        self.run_dir.join("mark")
+    }
+}

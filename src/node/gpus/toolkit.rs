@@ -1,0 +1,202 @@
+//! The mounts, device nodes and hooks that make CUDA work in a container, as NVIDIA's toolkit gives them.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use vramshare_limits::files::Stamp;
+
+use super::{Discovery, Fault, Gpu};
+use crate::cdi::{Edits, Spec};
+use crate::config::Config;
+use crate::install::{Installed, find_program};
+
+/// The toolkit's hook of this name trusts the pod's environment, so it is left out.
+pub const MEMORY_HOOK: &str = "apply-cuda-memory-limits";
+
+#[derive(Debug, Default, PartialEq)]
+pub struct DriverEdits {
+    pub common: Edits,
+    /// By UUID.
+    pub by_gpu: BTreeMap<String, Edits>,
+}
+
+impl DriverEdits {
+    pub fn covers(&self, gpus: &[Gpu]) -> bool {
+        gpus.iter().all(|gpu| gpu.fault == Some(Fault::Lost) || self.by_gpu.contains_key(&gpu.uuid))
+    }
+}
+
+pub struct Toolkit {
+    config: Config,
+    spec_file: Option<PathBuf>,
+    /// Only ever a complete result.
+    cached: Option<(Inputs, Arc<DriverEdits>)>,
+}
+
+#[derive(PartialEq)]
+struct Inputs {
+    driver_version: String,
+    minors: Vec<(String, Option<u32>)>,
+    spec_file: Option<Stamp>,
+    /// A reloaded driver makes its device nodes anew, and `nvidia-uvm` may get another major number.
+    device_numbers: Vec<Option<u64>>,
+}
+
+impl Toolkit {
+    pub fn new(config: Config, spec_file: Option<&Path>) -> Self {
+        Self { spec_file: spec_file.map(|path| config.mounted(path)), config, cached: None }
+    }
+
+    pub fn mounted_driver_root(&self) -> PathBuf {
+        self.config.mounted(&self.config.driver_root)
+    }
+
+    pub fn forget(&mut self) {
+        self.cached = None;
+    }
+
+    pub fn edits(&mut self, found: &Discovery) -> Result<Arc<DriverEdits>> {
+        let inputs = self.inputs(found);
+        if let Some((_, edits)) =
+            self.cached.as_ref().filter(|(cached, edits)| *cached == inputs && self.exist(edits).is_ok())
+        {
+            return Ok(edits.clone());
+        }
+        let text = match &self.spec_file {
+            Some(path) => {
+                std::fs::read(path).with_context(|| format!("cannot read the driver spec {}", path.display()))?
+            }
+            None => self.generate()?,
+        };
+        let spec = serde_saphyr::from_slice(&text).context("the driver spec is not a CDI spec")?;
+        let edits = Arc::new(extract(spec, &found.gpus, |path| self.config.on_host(path))?);
+        self.exist(&edits)?;
+        self.cached = Some((inputs, edits.clone()));
+        Ok(edits)
+    }
+
+    fn inputs(&self, found: &Discovery) -> Inputs {
+        use std::os::unix::fs::MetadataExt;
+        let number = |name| self.device_root().join("dev").join(name).metadata().ok().map(|node| node.rdev());
+        let reachable = found.gpus.iter().filter(|gpu| gpu.fault != Some(Fault::Lost));
+        Inputs {
+            driver_version: found.driver_version.clone(),
+            minors: reachable.map(|gpu| (gpu.uuid.clone(), gpu.minor)).collect(),
+            spec_file: self.spec_file.as_deref().and_then(Stamp::of),
+            device_numbers: ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset"].map(number).into(),
+        }
+    }
+
+    /// The GPU Operator's driver root has a `dev` of its own, and GKE's has none.
+    fn device_root(&self) -> PathBuf {
+        Some(self.mounted_driver_root())
+            .filter(|root| root.join("dev").is_dir())
+            .unwrap_or(self.config.host_root.clone())
+    }
+
+    fn exist(&self, edits: &DriverEdits) -> Result<()> {
+        for mount in &edits.common.mounts {
+            let exists = self.config.mounted(&mount.host_path).symlink_metadata().is_ok();
+            ensure!(exists, "the driver spec mounts {}, which is gone; generate it again", mount.host_path.display());
+        }
+        Ok(())
+    }
+
+    fn generate(&self) -> Result<Vec<u8>> {
+        let program =
+            find_program("nvidia-ctk").context("nvidia-ctk is not on the PATH; add it or name a driver spec")?;
+        let output = Command::new(program)
+            .args(["cdi", "generate", "--format=json", "--device-name-strategy=uuid", "--disable-hook", MEMORY_HOOK])
+            .args(["--feature-flag=disable-nvsandboxutils", "--driver-root"])
+            .arg(self.mounted_driver_root())
+            .arg("--dev-root")
+            .arg(self.device_root())
+            .arg("--nvidia-cdi-hook-path")
+            .arg(Installed::paths(&self.config).toolkit_hook)
+            .output()
+            .context("cannot run nvidia-ctk")?;
+        let log = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "nvidia-ctk cdi generate failed: {}", log.lines().last().unwrap_or_default());
+        Ok(output.stdout)
+    }
+}
+
+fn extract(spec: Spec, gpus: &[Gpu], on_host: impl Fn(&Path) -> PathBuf) -> Result<DriverEdits> {
+    let adapt = |mut edits: Edits| {
+        edits.hooks.retain(|hook| !hook.args.iter().any(|argument| argument == MEMORY_HOOK));
+        let nodes = edits.device_nodes.iter_mut().filter_map(|node| node.host_path.as_mut());
+        nodes.chain(edits.mounts.iter_mut().map(|mount| &mut mount.host_path)).for_each(|path| *path = on_host(path));
+        edits
+    };
+    let mut by_gpu = BTreeMap::new();
+    for gpu in gpus {
+        // In a spec that names GPUs by index, only the minor number tells which is which.
+        let node = gpu.minor.filter(|_| gpu.parent.is_none()).map(|minor| PathBuf::from(format!("/dev/nvidia{minor}")));
+        let has_node =
+            |edits: &Edits| edits.device_nodes.iter().any(|it| node.as_ref().is_none_or(|node| it.path == *node));
+        let by_uuid = spec.devices.iter().find(|device| device.name == gpu.uuid);
+        let by_index = || spec.devices.iter().filter(|device| node.is_some() && device.name.parse::<u32>().is_ok());
+        match by_uuid.into_iter().chain(by_index()).find(|device| has_node(&device.container_edits)) {
+            Some(device) => drop(by_gpu.insert(gpu.uuid.clone(), adapt(device.container_edits.clone()))),
+            None => ensure!(
+                gpu.fault == Some(Fault::Lost),
+                "the driver spec has no device node for {}; run nvidia-smi on the node to create it, and generate any \
+                 spec file again",
+                gpu.uuid
+            ),
+        }
+    }
+    let common = adapt(spec.container_edits);
+    let has_control_node = common.device_nodes.iter().any(|node| node.path.ends_with("nvidiactl"));
+    ensure!(
+        has_control_node && !common.mounts.is_empty(),
+        "the driver spec lacks /dev/nvidiactl or the driver's libraries"
+    );
+    Ok(DriverEdits { common, by_gpu })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BY_INDEX: &str = "
+cdiVersion: 0.5.0
+kind: nvidia.com/gpu
+devices:
+- name: all
+  containerEdits: {deviceNodes: [{path: /dev/nvidia0}, {path: /dev/nvidia1}]}
+- name: '0'
+  containerEdits:
+    deviceNodes: [{path: /dev/nvidia1, hostPath: /host/dev/nvidia1, major: 195}]
+    hooks: [{hookName: createRuntime, path: /hook, args: [nvidia-cdi-hook, apply-cuda-memory-limits]}]
+- name: '1'
+  containerEdits: {deviceNodes: [{path: /dev/nvidia0}]}
+containerEdits:
+  deviceNodes: [{path: /dev/nvidiactl}]
+  mounts: [{hostPath: /host/usr/lib64/libcuda.so.580, containerPath: /usr/lib64/libcuda.so.580}]
+";
+
+    fn extract_for(text: &str, minor: u32) -> Result<DriverEdits> {
+        let gpu = Gpu { uuid: "GPU-a".into(), minor: Some(minor), ..Gpu::default() };
+        extract(serde_saphyr::from_str(text)?, &[gpu], |path| Path::new("/").join(path.strip_prefix("/host").unwrap()))
+    }
+
+    #[test]
+    fn a_gpu_gets_the_node_of_its_minor_number_and_not_the_toolkits_memory_hook() {
+        let edits = extract_for(BY_INDEX, 1).unwrap();
+        assert_eq!(
+            serde_json::json!(edits.by_gpu["GPU-a"]),
+            serde_json::json!({"deviceNodes": [{"path": "/dev/nvidia1", "hostPath": "/dev/nvidia1", "major": 195}]})
+        );
+        assert_eq!(edits.common.mounts[0].host_path, Path::new("/usr/lib64/libcuda.so.580"));
+    }
+
+    #[test]
+    fn a_spec_made_before_the_device_nodes_is_refused() {
+        assert!(extract_for(BY_INDEX, 2).unwrap_err().to_string().contains("no device node for GPU-a"));
+        assert!(extract_for(&BY_INDEX.replace("nvidiactl", "null"), 1).unwrap_err().to_string().contains("nvidiactl"));
+    }
+}

@@ -1,0 +1,109 @@
+//! Prometheus metrics. Series of GPUs and containers are made at each scrape, so those of ended pods are simply gone.
+
+use std::time::Duration;
+
+use prometheus_client::encoding::EncodeMetric;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+use vramshare_api::Mib;
+use vramshare_api::report::{ContainerUsage, GpuUsage, NodeUsage};
+
+use crate::watchdog::ACTIONS;
+
+type Label = [(&'static str, &'static str); 1];
+type Labels = Vec<(&'static str, String)>;
+
+pub struct Metrics {
+    durations: Family<Label, Histogram, fn() -> Histogram>,
+    errors: Family<Label, Counter>,
+    actions: Family<Label, Counter>,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let durations =
+            Family::new_with_constructor((|| Histogram::new(exponential_buckets(0.0005, 3.0, 11))) as fn() -> _);
+        let metrics = Self { durations, errors: Family::default(), actions: Family::default() };
+        // A counter that first appears at 1 shows no increase.
+        ["prepare", "unprepare"].into_iter().for_each(|call| drop(metrics.errors.get_or_create(&[("call", call)])));
+        ACTIONS.into_iter().for_each(|action| drop(metrics.actions.get_or_create(&[("action", action)])));
+        metrics
+    }
+}
+
+impl Metrics {
+    pub fn count_call(&self, call: &'static str, duration: Duration, succeeded: bool) {
+        self.durations.get_or_create(&[("call", call)]).observe(duration.as_secs_f64());
+        self.errors.get_or_create(&[("call", call)]).inc_by((!succeeded).into());
+    }
+
+    pub fn count_action(&self, action: &'static str) {
+        self.actions.get_or_create(&[("action", action)]).inc();
+    }
+
+    pub fn encode(&self, usage: &NodeUsage) -> String {
+        let mut registry = Registry::with_prefix("vramshare");
+        registry.register("call_duration_seconds", "Time to prepare or unprepare one claim", self.durations.clone());
+        registry.register("call_errors", "Claims that failed to prepare or unprepare", self.errors.clone());
+        registry.register("watchdog_actions", "Limits set again and containers stopped", self.actions.clone());
+
+        let bytes = |amount: Option<Mib>| amount.map(Mib::bytes);
+        let mut per_gpu = |name: &str, help: &str, value: &dyn Fn(&GpuUsage) -> Option<u64>| {
+            registry.register(name, help, gauges(usage.gpus.iter().map(|gpu| (gpu_labels(gpu), value(gpu)))));
+        };
+        per_gpu("gpu_capacity_bytes", "Memory that can be reserved", &|gpu| bytes(gpu.capacity));
+        per_gpu("gpu_reserved_bytes", "Memory reserved by prepared claims", &|gpu| Some(gpu.reserved.bytes()));
+        per_gpu("gpu_used_bytes", "Memory used by all processes, while a claim holds the GPU", &|gpu| bytes(gpu.used));
+        per_gpu("gpu_shares", "Shares taken", &|gpu| Some(gpu.shares.into()));
+        per_gpu("gpu_max_shares", "Shares offered", &|gpu| Some(gpu.max_shares.into()));
+        per_gpu("gpu_healthy", "1 while the GPU takes new claims", &|gpu| Some(gpu.fault.is_none().into()));
+        let mode = |gpu| ([gpu_labels(gpu), vec![("mode", gpu.mode.to_string())]].concat(), Some(1));
+        registry.register(
+            "gpu_mode",
+            "Always 1; the label says how limits are enforced",
+            gauges(usage.gpus.iter().map(mode)),
+        );
+
+        let mut per_container = |name: &str, help: &str, value: fn(&ContainerUsage) -> Option<Mib>| {
+            let containers =
+                usage.gpus.iter().flat_map(|gpu| gpu.containers.iter().map(move |container| (gpu, container)));
+            registry.register(
+                name,
+                help,
+                gauges(containers.map(|(gpu, it)| (container_labels(gpu, it), bytes(value(it))))),
+            );
+        };
+        per_container("container_request_bytes", "Memory guaranteed to the container", |it| Some(it.request));
+        per_container("container_limit_bytes", "Its limit as written, if any", |it| it.limit);
+        per_container("container_ceiling_bytes", "The hard limit in force, if any", |it| it.ceiling);
+        per_container("container_used_bytes", "Memory that it uses", |it| it.used);
+
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &registry).expect("writing to a string cannot fail");
+        text
+    }
+}
+
+fn gauges(
+    samples: impl Iterator<Item = (Labels, Option<u64>)>,
+) -> impl EncodeMetric + std::fmt::Debug + Send + Sync + 'static {
+    let family = Family::<Labels, Gauge>::default();
+    for (labels, value) in samples.filter_map(|(labels, value)| Some((labels, value?))) {
+        family.get_or_create(&labels).set(value.cast_signed());
+    }
+    family
+}
+
+fn gpu_labels(gpu: &GpuUsage) -> Labels {
+    vec![("gpu", gpu.uuid.clone())]
+}
+
+fn container_labels(gpu: &GpuUsage, container: &ContainerUsage) -> Labels {
+    // The names come from the runtime's annotations, and the encoder escapes nothing.
+    let text = |name: &str| name.replace(['\\', '"', '\n'], "_");
+    let ContainerUsage { namespace, pod, container, .. } = container;
+    vec![("gpu", gpu.uuid.clone()), ("namespace", text(namespace)), ("pod", text(pod)), ("container", text(container))]
+}
