@@ -1,0 +1,7 @@
+{{/* The driver's name is fixed, so a cluster has one release, and its objects have fixed names too. */}}
+{{- define "vramshare.labels" -}}
+app.kubernetes.io/name: vramshare
+app.kubernetes.io/instance: {{ .Release.Name }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}

@@ -1,0 +1,30 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: vramshare
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "vramshare.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: vramshare
+  labels: {{- include "vramshare.labels" . | nindent 4 }}
+rules:
+- {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
+# Claims are listed only to rebuild a damaged record.
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims/status], verbs: [patch]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims/driver], resourceNames: [gpu.vramshare.io], verbs: ["associated-node:patch"]}
+- {apiGroups: [vramshare.io], resources: [gpusharingpolicies], verbs: [list, watch]}
+- {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+- {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: vramshare
+  labels: {{- include "vramshare.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: vramshare}
+subjects:
+- {kind: ServiceAccount, name: vramshare, namespace: {{ .Release.Namespace }}}

@@ -1,0 +1,170 @@
+//! A running test cluster.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, Once};
+
+use kube::config::Kubeconfig;
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use tokio::runtime::Runtime;
+
+pub fn repo() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
+}
+
+/// `target/debug` or `target/release`, whichever this program was built in.
+pub fn programs() -> PathBuf {
+    let own = std::env::current_exe().unwrap();
+    own.ancestors().find(|path| path.ends_with("debug") || path.ends_with("release")).unwrap().into()
+}
+
+/// Stopped when dropped. The thread that starts it, and that thread's children, join its network.
+pub struct Node {
+    name: String,
+    env: Vec<(String, String)>,
+    root: PathBuf,
+    pub runtime: Runtime,
+    client: Option<kube::Client>,
+}
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub code: i32,
+    /// Standard output, then standard error.
+    pub text: String,
+}
+
+impl Outcome {
+    pub fn of(command: &mut Command, input: &str) -> Self {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        // A command may end without reading its input.
+        let _ = child.stdin.take().unwrap().write_all(input.as_bytes());
+        let output = child.wait_with_output().unwrap();
+        Self {
+            code: output.status.code().unwrap_or(-1),
+            text: String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into(),
+        }
+    }
+
+    #[track_caller]
+    pub fn success(self) -> String {
+        assert_eq!(self.code, 0, "{}", self.text);
+        self.text
+    }
+
+    #[track_caller]
+    pub fn failure(self) -> String {
+        assert_ne!(self.code, 0, "{}", self.text);
+        self.text
+    }
+}
+
+impl Node {
+    pub fn up(profile: &str) -> Self {
+        Self::up_with(&[profile], &[])
+    }
+
+    /// With the CRD but no chart. `service("start", "daemon")` then runs the daemon outside a pod.
+    pub fn up_bare(profile: &str) -> Self {
+        let node = Self::up_with(&[profile], &[("VRAMSHARE_CHART", "none")]);
+        node.sh("kubectl apply -f crds && kubectl wait --for=condition=Established -f crds");
+        node
+    }
+
+    /// `arguments` and `env` are those of `e2e/cluster up`.
+    pub fn up_with(arguments: &[&str], env: &[(&str, &str)]) -> Self {
+        static BUILD: Once = Once::new();
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        // A start takes both cores, and two at once would starve the tests that are running.
+        static STARTING: Mutex<()> = Mutex::new(());
+        assert!(rustix::process::geteuid().is_root(), "the test cluster needs root; use `make test`");
+        let build = programs().file_name().unwrap().to_str().unwrap().to_owned();
+        if std::env::var_os("VRAMSHARE_BUILT").is_none() {
+            BUILD.call_once(|| {
+                drop(Outcome::of(Command::new(repo().join("e2e/build")).env("VRAMSHARE_BUILD", &build), "").success())
+            });
+        }
+
+        let name = format!("test-{}-{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
+        let own = [("VRAMSHARE_CLUSTER", &*name), ("VRAMSHARE_BUILT", "1"), ("VRAMSHARE_BUILD", &build)];
+        let env = own.iter().chain(env).map(|&(key, value)| (key.into(), value.into())).collect();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let mut node = Self { name, env, root: PathBuf::new(), runtime, client: None };
+        let outcome = STARTING.lock().map(|_turn| Outcome::of(node.cluster("up").args(arguments), ""));
+        outcome.unwrap().success();
+
+        let process = Path::new("/proc").join(fs::read_to_string(node.state().join("pid")).unwrap().trim());
+        node.root = process.join("root");
+        move_into_link_name_space(
+            File::open(process.join("ns/net")).unwrap().as_fd(),
+            Some(LinkNameSpaceType::Network),
+        )
+        .unwrap();
+        let kubeconfig = Kubeconfig::read_from(node.state().join("kubeconfig")).unwrap();
+        node.client = Some(node.runtime.block_on(async {
+            let config = kube::Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await.unwrap();
+            kube::Client::try_from(kube::Config { proxy_url: None, default_retry: false, ..config }).unwrap()
+        }));
+        node
+    }
+
+    pub fn client(&self) -> &kube::Client {
+        self.client.as_ref().unwrap()
+    }
+
+    /// The directory with the cluster's kubeconfig and logs.
+    pub fn state(&self) -> PathBuf {
+        programs().with_file_name("cluster").join(&self.name)
+    }
+
+    /// Where a path on the node is visible here. Say `/run`: the link `/var/run` would lead out of the node.
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.root.join(path.trim_start_matches('/'))
+    }
+
+    /// `e2e/cluster VERB`, run from the repository's root.
+    pub fn cluster(&self, verb: &str) -> Command {
+        let mut command = Command::new(repo().join("e2e/cluster"));
+        command.arg(verb).envs(self.env.iter().cloned()).current_dir(repo());
+        command
+    }
+
+    /// Runs a shell script on the node.
+    pub fn try_sh(&self, script: &str, input: &str) -> Outcome {
+        Outcome::of(self.cluster("exec").args(["bash", "-euo", "pipefail", "-c", script]), input)
+    }
+
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        self.try_sh(script, "").success()
+    }
+
+    #[track_caller]
+    pub fn service(&self, verb: &str, name: &str) {
+        Outcome::of(self.cluster("service").args([verb, name]), "").success();
+    }
+
+    /// Upgrades the chart, and waits until only the new daemon is left.
+    #[track_caller]
+    pub fn upgrade(&self, helm_arguments: &[&str]) {
+        Outcome::of(self.cluster("install").args(helm_arguments), "").success();
+        self.sh("kubectl rollout status -n vramshare daemonset/vramshare --timeout=90s");
+        crate::eventually("the old daemon has gone", || self.list("/api/v1/namespaces/vramshare/pods").len() <= 1);
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let script = "tail -n 30 /var/log/pods/vramshare_*/*/*.log \"$(dirname \"$KUBECONFIG\")\"/{daemon,driver}.log || true
+                timeout 5 kubectl get pods -A; timeout 5 kubectl get events --field-selector type=Warning | tail -n 20";
+            eprintln!("{}", self.try_sh(script, "").text);
+        }
+        let outcome = Outcome::of(&mut self.cluster("down"), "");
+        assert!(outcome.code == 0 || std::thread::panicking(), "{}", outcome.text);
+    }
+}

@@ -1,0 +1,4 @@
+# The chart's values in the test cluster.
+image: {repository: localhost/vramshare, tag: dev, pullPolicy: Never}
+driverRoot: /run/nvidia/driver
+driverSpec: /run/nvidia/driver/cdi.json
