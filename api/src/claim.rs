@@ -122,7 +122,7 @@ pub fn allocated(claim: &ResourceClaim) -> Result<Vec<Allocated<'_>>> {
     let requests = requests(spec);
 
     let read = |result| {
-        let &DeviceRequestAllocationResult { request: ref name, ref consumed_capacity, .. } = result;
+        let DeviceRequestAllocationResult { request: name, consumed_capacity, .. }: &_ = result;
         let request = requests.iter().find(|request| request.name == *name).context("the claim has no such request")?;
         let (own_config, capacity) = asked(spec, request)?;
         let from_class = allocation.config.iter().flatten().filter(|config| config.source == "FromClass");

@@ -106,8 +106,9 @@ impl Node {
         .unwrap();
         let kubeconfig = Kubeconfig::read_from(node.state().join("kubeconfig")).unwrap();
         node.client = Some(node.runtime.block_on(async {
-            let config = kube::Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await.unwrap();
-            kube::Client::try_from(kube::Config { proxy_url: None, default_retry: false, ..config }).unwrap()
+            let mut config = kube::Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await.unwrap();
+            (config.proxy_url, config.default_retry) = (None, false);
+            kube::Client::try_from(config).unwrap()
         }));
         node
     }
