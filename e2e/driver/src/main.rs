@@ -50,8 +50,10 @@ fn main() -> Result<()> {
 
 impl Server {
     fn serve(&self, id: usize, stream: &UnixStream) -> Result<()> {
-        let peer = rustix::net::sockopt::socket_peercred(stream)?;
-        self.kernel.lock().unwrap().connect(id, peer.pid.as_raw_pid() as u32, peer.uid.is_root());
+        // Tests call from outside the node, where processes have no ID that is valid here.
+        let peer = rustix::net::sockopt::socket_peercred(stream);
+        let (pid, is_root) = peer.map_or((0, true), |peer| (peer.pid.as_raw_pid() as u32, peer.uid.is_root()));
+        self.kernel.lock().unwrap().connect(id, pid, is_root);
         for line in BufReader::new(stream).lines() {
             sim_driver::send(stream, &self.answer(id, serde_json::from_str(&line?)?))?;
         }

@@ -1,0 +1,53 @@
+# Every target fetches the tools that it needs into ~/.cache/vramshare, and uses sudo where it needs root.
+
+TOOLS := e2e/with-tools
+CDI_CHECK := --manifest-path e2e/cdi-check/Cargo.toml --target-dir $(or $(CARGO_TARGET_DIR),target)
+SCRIPTS = $(shell git grep -lE '^#!/(usr/)?bin/(env )?(ba)?sh') e2e/env.sh
+# Most of an end-to-end test is waiting, so more run at once than there are cores.
+THREADS ?= 4
+
+.PHONY: demo test lint build generate bench gpu-check dist dist-check
+
+demo:
+	e2e/demo
+
+# TEST=name runs only the tests whose names contain it.
+test: lint build
+	e2e/tools monitoring
+	$(TOOLS) cargo build $(CDI_CHECK)
+	trap 'e2e/cluster down --all' EXIT; \
+	VRAMSHARE_BUILT=1 $(TOOLS) cargo test --workspace --no-fail-fast \
+		--config 'target."cfg(unix)".runner = ["$(CURDIR)/$(TOOLS)", "--root"]' -- --test-threads $(THREADS) $(TEST)
+
+lint:
+	e2e/tools lint python sysroot
+	cargo fmt --all --check
+	cargo fmt --manifest-path e2e/cdi-check/Cargo.toml --check
+	$(TOOLS) cargo clippy --workspace --all-targets -- -D warnings
+	$(TOOLS) cargo clippy $(CDI_CHECK) -- -D warnings
+	$(TOOLS) shellcheck -x $(SCRIPTS)
+	$(TOOLS) ruff check
+	$(TOOLS) ruff format --check
+	$(TOOLS) mypy --strict $(shell git ls-files '*.py')
+	$(TOOLS) e2e/licences
+
+build:
+	e2e/build
+
+generate:
+	GENERATE=1 $(TOOLS) cargo test --workspace --test generated
+
+# BENCH='--peer-socket ...' passes options; see docs/performance.md.
+bench:
+	VRAMSHARE_BUILD=release e2e/build
+	trap 'e2e/cluster down --all' EXIT; \
+	VRAMSHARE_BUILD=release VRAMSHARE_BUILT=1 $(TOOLS) --root bench $(BENCH)
+
+gpu-check:
+	e2e/gpu-check/run
+
+dist:
+	deploy/dist
+
+dist-check:
+	e2e/dist-check

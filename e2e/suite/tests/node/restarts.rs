@@ -1,0 +1,93 @@
+//! The kubelet, the node and the daemon coming back.
+
+use std::fs::{self, File};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use e2e::manifest::{CLAIMS, PODS};
+use e2e::{Node, Outcome, eventually};
+use serde_json::{Value, json};
+use vramshare_limits::files::names_in;
+
+use crate::{assert_undisturbed, set_daemon_present};
+
+fn sockets(node: &Node) -> Vec<String> {
+    let names = [node.plugin_file(""), node.path("/var/lib/kubelet/plugins_registry")].map(|it| names_in(&it).unwrap());
+    names.concat().into_iter().filter(|name| name.ends_with(".sock")).collect()
+}
+
+#[test]
+fn pods_keep_their_limits_through_a_kubelet_restart_and_a_reboot() {
+    let node = Node::up("h100");
+    node.run("survivor", json!({"request": "8Gi", "limit": "12Gi"}));
+    let slice = node.slices()[0]["metadata"]["uid"].clone();
+    node.service("stop", "kubelet");
+    node.service("start", "kubelet");
+    eventually("the deleted slice is back", || {
+        node.slices().first().is_some_and(|new| new["metadata"]["uid"] != slice)
+    });
+    node.run("later", json!({"limit": "4Gi"}));
+    assert_undisturbed(&node, "survivor");
+
+    node.sh("kubectl get resourceslices -o json | sed 's/\"48\"/\"1\"/' | kubectl replace -f -");
+    node.wait_for_device("/capacity/shares/value", "48");
+
+    let stale = node.allocate_share("stale", &node.gpu(0), "60Gi");
+    node.prepare(&stale).unwrap();
+    let before = node.cgroup("survivor");
+    Outcome::of(&mut node.cluster("reboot"), "").success();
+    node.call("DELETE", &format!("{CLAIMS}/stale"), &Value::Null).unwrap();
+    eventually("the pod is back", || node.cgroup("survivor").is_some_and(|cgroup| Some(cgroup) != before));
+    node.wait_for_limits("survivor", "8Gi/12Gi");
+    node.wait_for_limits("later", "4Gi/4Gi");
+    node.run("successor", json!({"limit": "60Gi"}));
+    assert_eq!(sockets(&node).len(), 2);
+    node.end_all();
+
+    set_daemon_present(&node, false);
+    assert_eq!(sockets(&node), [""; 0], "a graceful stop removes the sockets");
+}
+
+#[test]
+fn an_upgrade_fails_no_pod_and_rewrites_no_file_in_use() {
+    let node = Node::up("h100-r580");
+    node.run("survivor", json!({"limit": "4Gi"}));
+    // The installed hook is made to differ from the image's, as that of an older release would.
+    node.sh("cd /var/lib/kubelet/plugins/gpu.vramshare.io/bin; { cat vramshare-hook; echo old; } >new; chmod +x new; mv new vramshare-hook");
+    let hook = node.plugin_file("bin/vramshare-hook");
+    let (old_hook, old_content) = (File::open(&hook).unwrap(), fs::read(&hook).unwrap());
+
+    let (is_done, overlapped) = (AtomicBool::new(false), AtomicBool::new(false));
+    let churn = |lane: usize| {
+        (0..).take_while(|_| !is_done.load(Ordering::Relaxed)).fold(0, |count, index| {
+            let name = format!("churn-{lane}-{index}");
+            node.run(&name, json!({"limit": "1Gi"}));
+            assert!(!node.allocates(&name, "2Gi"));
+            node.call("DELETE", &format!("{PODS}/{name}"), &Value::Null).unwrap();
+            count + 1
+        })
+    };
+    std::thread::scope(|scope| {
+        let lanes = [scope.spawn(|| churn(0)), scope.spawn(|| churn(1))];
+        let upgrades =
+            scope.spawn(|| ["debug", "info"].map(|level| node.upgrade(&["--set", &format!("logLevel={level}")])));
+        while !upgrades.is_finished() {
+            overlapped.fetch_or(sockets(&node).len() == 4, Ordering::Relaxed);
+            std::thread::sleep(std::time::Duration::from_millis(100));
+        }
+        is_done.store(true, Ordering::Relaxed);
+        assert!(lanes.map(|lane| lane.join().unwrap()).iter().sum::<u32>() >= 4);
+    });
+
+    assert!(overlapped.into_inner());
+    assert_eq!(
+        node.list("/api/v1/namespaces/default/events?fieldSelector=type%3DWarning,involvedObject.kind%3DPod"),
+        [Value::Null; 0]
+    );
+    let mut still_there = Vec::new();
+    std::io::Read::read_to_end(&mut &old_hook, &mut still_there).unwrap();
+    assert!(still_there == old_content && fs::read(&hook).unwrap() != old_content);
+    assert_undisturbed(&node, "survivor");
+    assert!(!node.allocates("survivor", "5Gi"));
+    assert_eq!(sockets(&node).len(), 2);
+    node.end_all();
+}
