@@ -7,6 +7,7 @@ mod root;
 
 use std::fs::{self, Permissions};
 use std::io::{BufRead, BufReader};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
@@ -50,10 +51,8 @@ fn main() -> Result<()> {
 
 impl Server {
     fn serve(&self, id: usize, stream: &UnixStream) -> Result<()> {
-        // Tests call from outside the node, where processes have no ID that is valid here.
-        let peer = rustix::net::sockopt::socket_peercred(stream);
-        let (pid, is_root) = peer.map_or((0, true), |peer| (peer.pid.as_raw_pid() as u32, peer.uid.is_root()));
-        self.kernel.lock().unwrap().connect(id, pid, is_root);
+        let peer = peer_of(stream)?;
+        self.kernel.lock().unwrap().connect(id, peer.pid as u32, peer.uid == 0);
         for line in BufReader::new(stream).lines() {
             sim_driver::send(stream, &self.answer(id, serde_json::from_str(&line?)?))?;
         }
@@ -85,4 +84,12 @@ impl Server {
         }
         kernel.answer(id, call)
     }
+}
+
+/// The process ID is 0 for a test that calls from outside the node, which rustix cannot represent.
+fn peer_of(stream: &UnixStream) -> Result<libc::ucred> {
+    let (mut peer, mut size) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: the buffer and its size are those that SO_PEERCRED fills in.
+    let status = unsafe { libc::getsockopt(stream.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut size) };
+    if status == 0 { Ok(peer) } else { Err(std::io::Error::last_os_error().into()) }
 }
