@@ -86,7 +86,7 @@ spec:
               memoryOverride:
                 description: The size of a GPU whose memory NVML cannot report, such as the GB10.
                 maxLength: 64
-                nullable: true
+                nullable: false
                 x-kubernetes-int-or-string: true
                 x-kubernetes-validations:
                 - message: must be a quantity from 1Mi to 1Pi, such as 512Mi
@@ -96,7 +96,7 @@ spec:
                 default: 512Mi
                 description: Smaller requests and limits rise to this. A CUDA context needs about 512Mi.
                 maxLength: 64
-                nullable: true
+                nullable: false
                 x-kubernetes-int-or-string: true
                 x-kubernetes-validations:
                 - message: must be a quantity from 1Mi to 1Pi, such as 512Mi
@@ -114,12 +114,14 @@ spec:
                 default: 0
                 description: The matching policy with the highest priority wins.
                 format: int32
+                maximum: 2147483647.0
+                minimum: -2147483648.0
                 type: integer
               reservedMemory:
                 default: "0"
                 description: Memory held back on each GPU, beyond what the NVIDIA driver reserves.
                 maxLength: 64
-                nullable: true
+                nullable: false
                 x-kubernetes-int-or-string: true
                 x-kubernetes-validations:
                 - message: must be 0 or a quantity from 1Mi to 1Pi, such as 512Mi

@@ -10,7 +10,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity as Text;
 
 use crate::parameters::GpuMemory;
 use crate::quantity::Quantity;
-use crate::{DRIVER, MEMORY, Mib, SHARES};
+use crate::{API_VERSION, DRIVER, MEMORY, Mib, SHARES};
 
 /// An `exactly` request, or one alternative of a `firstAvailable`.
 pub struct Request<'a> {
@@ -59,6 +59,11 @@ pub fn parse_class_config(opaque: &OpaqueDeviceConfiguration) -> Result<GpuMemor
 
 /// What the claim itself says of one request: its winning config and its explicit `capacity.requests.memory`.
 pub fn asked(spec: &DeviceClaim, request: &Request) -> Result<(Option<GpuMemory>, Option<Mib>)> {
+    // Nobody would read such an entry, and the request would silently take a whole GPU.
+    for OpaqueDeviceConfiguration { driver, parameters } in spec.config.iter().flatten().flat_map(|it| &it.opaque) {
+        let is_astray = driver != DRIVER && parameters.0["apiVersion"] == API_VERSION;
+        ensure!(!is_astray, "GpuMemory parameters are addressed to driver {driver:?}; it must be {DRIVER}");
+    }
     let mut configs = spec.config.iter().flatten().filter(|config| applies(&config.requests, &request.name));
     let config = configs.rfind(|config| ours(&config.opaque).is_some()).and_then(|config| config.opaque.as_ref());
     let config = config.map(parse).transpose()?;

@@ -86,8 +86,8 @@ impl GpuMemory {
 }
 
 fn consumers(value: &Value) -> Result<u32> {
-    let count = value.as_u64().and_then(|count| u32::try_from(count).ok());
-    count
-        .filter(|count| (1..=MAX_CONSUMERS).contains(count))
+    // As in JSON schemas, 2.0 is a whole number.
+    (1..=MAX_CONSUMERS)
+        .find(|&count| value.as_f64() == Some(count.into()))
         .with_context(|| format!("consumers is {value}; give a whole number from 1 to {MAX_CONSUMERS}, without quotes"))
 }

@@ -29,6 +29,7 @@ pub struct GpuSharingPolicySpec {
     /// Labels that a node must have, as in a pod's nodeSelector. Empty selects every node.
     pub node_selector: BTreeMap<String, String>,
     /// The matching policy with the highest priority wins.
+    #[schemars(range(min = i32::MIN, max = i32::MAX))]
     pub priority: i32,
     /// How limits are enforced.
     pub enforcement: Enforcement,
@@ -129,6 +130,8 @@ fn amount_schema(lower_bound: &str, message: &str) -> Schema {
     );
     json_schema!({
         "x-kubernetes-int-or-string": true,
+        // kube would make it nullable, and the API server would then store a null instead of the default.
+        "nullable": false,
         "maxLength": crate::quantity::MAX_LENGTH,
         "x-kubernetes-validations": [{"rule": rule, "message": message}],
     })

@@ -225,6 +225,8 @@ fn hint_for_too_little(text: &str) -> String {
     match split_number(text) {
         (number, "") => format!("a bare number counts bytes: did you mean {number}Mi?"),
         (number, "m") => format!("m means thousandths of a byte: did you mean {number}Mi?"),
+        // The API server rewrites a capacity of 3000 as 3k.
+        (number, "k") if !number.contains('.') => format!("that is {number}000 bytes: did you mean {number}000Mi?"),
         _ => "give an amount such as 8Gi".into(),
     }
 }
