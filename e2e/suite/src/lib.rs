@@ -14,7 +14,7 @@ pub use node::{Node, Outcome, programs, repo};
 pub use plugin::Plugin;
 
 /// Far more than anything takes: tests share two cores, and speed is the benchmarks' business.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Polls until `probe` gives a value.
 #[track_caller]

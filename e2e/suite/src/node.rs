@@ -161,7 +161,7 @@ impl Node {
 impl Drop for Node {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let script = "tail -n 30 /var/log/pods/vramshare_*/*/*.log \"$(dirname \"$KUBECONFIG\")\"/{daemon,driver}.log || true
+            let script = "tail -n 20 /var/log/pods/vramshare_*/*/*.log \"$(dirname \"$KUBECONFIG\")\"/{daemon,driver,kubelet,containerd}.log 2>/dev/null || true
                 timeout 5 kubectl get pods -A; timeout 5 kubectl get events --field-selector type=Warning | tail -n 20";
             eprintln!("{}", self.try_sh(script, "").text);
         }

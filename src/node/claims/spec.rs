@@ -19,8 +19,9 @@ use crate::offer::mode_for_prepared;
 /// A little above the hook's own timeout, whose message is the clearer one.
 const HOOK_TIMEOUT_SECONDS: u32 = 25;
 
+/// The kubelet names a device in a pod's status by its first ID, and cannot write that status if two are the same.
 pub fn device_ids(uid: &str, index: usize) -> Vec<String> {
-    vec![format!("{DRIVER}/driver=common"), format!("{DRIVER}/claim={uid}-{index}")]
+    vec![format!("{DRIVER}/claim={uid}-{index}"), format!("{DRIVER}/driver=common")]
 }
 
 /// Runtimes read every spec again on each change, so the hundred or so driver mounts stand here, once.

@@ -80,6 +80,8 @@ impl Watchdog {
     }
 
     fn run(mut self) {
+        // The prepare that led here may still be writing the terms.
+        drop(self.node.book.blocking_lock());
         let mut last_error = None;
         for tick in 0.. {
             let error = self.tick(tick).err().map(|error| format!("{error:#}"));

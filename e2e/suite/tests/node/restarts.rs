@@ -36,6 +36,9 @@ fn pods_keep_their_limits_through_a_kubelet_restart_and_a_reboot() {
     let before = node.cgroup("survivor");
     Outcome::of(&mut node.cluster("reboot"), "").success();
     node.call("DELETE", &format!("{CLAIMS}/stale"), &Value::Null).unwrap();
+    // The kubelet tries its pods before the daemon is back, and then waits a minute or more unless they change.
+    eventually("the daemon is back", || node.daemon_page("/livez") == "ok\n");
+    node.sh("kubectl annotate pods --all nudge=1");
     eventually("the pod is back", || node.cgroup("survivor").is_some_and(|cgroup| Some(cgroup) != before));
     node.wait_for_limits("survivor", "8Gi/12Gi");
     node.wait_for_limits("later", "4Gi/4Gi");
