@@ -47,7 +47,8 @@ gpu-check:
 	e2e/gpu-check/run
 
 dist:
-	deploy/dist
+	e2e/tools kubernetes
+	$(TOOLS) deploy/dist
 
 dist-check:
 	e2e/dist-check

@@ -31,9 +31,6 @@ pub struct RunOptions {
     /// This node's name
     #[arg(long, env = "NODE_NAME")]
     pub node_name: String,
-    /// Names this daemon's sockets, so that two can overlap during an upgrade
-    #[arg(long, env = "POD_UID", default_value = "host")]
-    pub pod_uid: String,
     /// A CDI spec on the host to take driver mounts from, instead of running nvidia-ctk
     #[arg(long, env = "VRAMSHARE_DRIVER_SPEC")]
     pub driver_spec: Option<PathBuf>,

@@ -90,6 +90,8 @@ impl Server {
 fn peer_of(stream: &UnixStream) -> Result<libc::ucred> {
     let (mut peer, mut size) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
     // SAFETY: the buffer and its size are those that SO_PEERCRED fills in.
-    let status = unsafe { libc::getsockopt(stream.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut size) };
+    let status = unsafe {
+        libc::getsockopt(stream.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut size)
+    };
     if status == 0 { Ok(peer) } else { Err(std::io::Error::last_os_error().into()) }
 }

@@ -84,9 +84,13 @@ impl Node {
         assert!(rustix::process::geteuid().is_root(), "the test cluster needs root; use `make test`");
         let build = programs().file_name().unwrap().to_str().unwrap().to_owned();
         if std::env::var_os("VRAMSHARE_BUILT").is_none() {
-            BUILD.call_once(|| {
-                drop(Outcome::of(Command::new(repo().join("e2e/build")).env("VRAMSHARE_BUILD", &build), "").success())
-            });
+            let mut command = Command::new(repo().join("e2e/build"));
+            // Build scripts watch the variables that cargo sets for a test, and would all run again.
+            let of_this_test = |name: &String| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+            for name in std::env::vars().map(|(name, _)| name).filter(of_this_test) {
+                command.env_remove(name);
+            }
+            BUILD.call_once(|| drop(Outcome::of(command.env("VRAMSHARE_BUILD", &build), "").success()));
         }
 
         let name = format!("test-{}-{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));

@@ -4,6 +4,7 @@ mod authority;
 mod dra;
 mod health;
 
+use std::hash::{BuildHasher, RandomState};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -39,8 +40,9 @@ pub struct Server {
 
 impl Server {
     pub fn start(node: &Arc<Node>) -> Result<Self> {
-        // A socket's path holds only 107 bytes, and some distributions have a long kubelet directory.
-        let id: String = node.options.pod_uid.chars().take(8).collect();
+        // Each start has sockets of its own: two daemons overlap during an upgrade, and when a socket is replaced under
+        // the same name the kubelet drops the driver for a moment, which costs a starting pod a minute.
+        let id = format!("{:08x}", RandomState::new().hash_one(()) as u32);
         let (endpoint, listener) = listen(&node.config.plugin_dir(), "dra-", &format!("{id}.sock"))?;
         let (stopping, stopped) = watch::channel(false);
         let health = health::Health { node: node.clone(), stopped: stopped.clone() };
@@ -79,7 +81,7 @@ fn listen(directory: &Path, prefix: &str, rest: &str) -> Result<(PathBuf, UnixLi
     let own = directory.join(format!("{prefix}{rest}"));
     for name in files::names_in(directory)?.iter().filter(|name| name.starts_with(prefix) && name.ends_with(".sock")) {
         let path = directory.join(name);
-        if path == own || UnixStream::connect(&path).is_err() {
+        if UnixStream::connect(&path).is_err() {
             files::remove(&path)?;
         }
     }

@@ -80,11 +80,10 @@ impl Watchdog {
     }
 
     fn run(mut self) {
-        // The prepare that led here may still be writing the terms.
-        drop(self.node.book.blocking_lock());
         let mut last_error = None;
         for tick in 0.. {
-            let error = self.tick(tick).err().map(|error| format!("{error:#}"));
+            // At first the terms may not have been written yet.
+            let error = self.tick(tick).err().filter(|_| tick > 0).map(|error| format!("{error:#}"));
             if let Some(error) = error.as_ref().filter(|_| error != last_error) {
                 tracing::warn!(gpu = self.account.gpu, "watchdog: {error}");
             }

@@ -44,7 +44,6 @@ spec:
         command: [vramshare, run]
         env:
         - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-        - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
         - {name: VRAMSHARE_HOST_ROOT, value: /host}
         - {name: VRAMSHARE_DRIVER_ROOT, value: {{ clean .Values.driverRoot | quote }}}
         - {name: VRAMSHARE_KUBELET_DIR, value: {{ quote $kubelet }}}

@@ -17,7 +17,10 @@ fn sockets(node: &Node) -> Vec<String> {
 
 #[test]
 fn pods_keep_their_limits_through_a_kubelet_restart_and_a_reboot() {
-    let node = Node::up("h100");
+    // With ResourceHealthStatus on, the 1.34 kubelet lists a device twice after it has prepared a claim again, and the
+    // API server then refuses the pod's status.
+    let node =
+        Node::up_with(&["h100"], &[("VRAMSHARE_GATES", "DRAConsumableCapacity=true,MutatingAdmissionPolicy=true")]);
     node.run("survivor", json!({"request": "8Gi", "limit": "12Gi"}));
     let slice = node.slices()[0]["metadata"]["uid"].clone();
     node.service("stop", "kubelet");
