@@ -127,6 +127,7 @@ impl Toolkit {
 fn extract(spec: Spec, gpus: &[Gpu], on_host: impl Fn(&Path) -> PathBuf) -> Result<DriverEdits> {
     let adapt = |mut edits: Edits| {
         edits.hooks.retain(|hook| !hook.args.iter().any(|argument| argument == MEMORY_HOOK));
+        edits.hooks.iter_mut().flat_map(|hook| &mut hook.args).for_each(move_link_to_dev);
         let nodes = edits.device_nodes.iter_mut().filter_map(|node| node.host_path.as_mut());
         nodes.chain(edits.mounts.iter_mut().map(|mount| &mut mount.host_path)).for_each(|path| *path = on_host(path));
         edits
@@ -158,6 +159,15 @@ fn extract(spec: Spec, gpus: &[Gpu], on_host: impl Fn(&Path) -> PathBuf) -> Resu
     Ok(DriverEdits { common, by_gpu })
 }
 
+/// The toolkit asks for a DRM node's link, `TARGET::LINK`, under its own device root, which no container has.
+fn move_link_to_dev(argument: &mut String) {
+    if let Some((target, link)) = argument.split_once("::")
+        && let Some(start) = link.find("/dev/dri/by-path/")
+    {
+        *argument = format!("{target}::{}", &link[start..]);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -173,7 +183,9 @@ devices:
     deviceNodes: [{path: /dev/nvidia1, hostPath: /host/dev/nvidia1, major: 195}]
     hooks: [{hookName: createRuntime, path: /hook, args: [nvidia-cdi-hook, apply-cuda-memory-limits]}]
 - name: '1'
-  containerEdits: {deviceNodes: [{path: /dev/nvidia0}]}
+  containerEdits:
+    deviceNodes: [{path: /dev/nvidia0}]
+    hooks: [{hookName: createContainer, path: /hook, args: [--link, '../card1::/host/dev/dri/by-path/pci-0-card']}]
 containerEdits:
   deviceNodes: [{path: /dev/nvidiactl}]
   mounts: [{hostPath: /host/usr/lib64/libcuda.so.580, containerPath: /usr/lib64/libcuda.so.580}]
@@ -192,6 +204,12 @@ containerEdits:
             serde_json::json!({"deviceNodes": [{"path": "/dev/nvidia1", "hostPath": "/dev/nvidia1", "major": 195}]})
         );
         assert_eq!(edits.common.mounts[0].host_path, Path::new("/usr/lib64/libcuda.so.580"));
+    }
+
+    #[test]
+    fn links_to_drm_nodes_are_made_in_the_containers_dev() {
+        let edits = extract_for(BY_INDEX, 0).unwrap();
+        assert_eq!(edits.by_gpu["GPU-a"].hooks[0].args, ["--link", "../card1::/dev/dri/by-path/pci-0-card"]);
     }
 
     #[test]
