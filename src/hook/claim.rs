@@ -47,6 +47,8 @@ impl Claim {
                     &state.bundle.join(&config.root.path),
                 )?)
             } else {
+                // Not under the lock, where containers that start together would wait for one another.
+                nvml.warm_up(&share.gpu)?;
                 Limiter::Cgroup
             };
             let part = Part::of(&self.uid, share, limiter);

@@ -69,7 +69,9 @@ impl Account {
     /// Whether a new reservation could concern anyone. It never waits, and in doubt says yes.
     pub fn may_have_borrowers(&self) -> bool {
         let holders = self.take_lock(Duration::ZERO).and_then(|_lock| self.holders());
-        holders.map_or(true, |holders| holders.running.iter().any(Holder::may_borrow))
+        holders.map_or(true, |holders| {
+            holders.running.iter().any(|holder| holder.may_borrow() || holder.allowed > holder.request())
+        })
     }
 
     /// Forgets holders that cannot be read, so that they can be found again.
@@ -107,6 +109,7 @@ impl Holders {
             request: holder.request(),
             limit: holder.limit(),
             kept: used(position).min(holder.allowed),
+            ceiling: holder.ceiling(),
         };
         divide(terms, self.capacity, &self.running.iter().enumerate().map(demand).collect::<Vec<_>>())
     }
@@ -193,8 +196,13 @@ impl Locked<'_> {
             return Ok(Mib::MAX);
         }
         let room_beside = |used: Vec<Mib>| {
-            let borrowed: Mib =
-                self.holders.running.iter().zip(used).map(|(holder, used)| used - holder.request()).sum();
+            let borrowed: Mib = self
+                .holders
+                .running
+                .iter()
+                .zip(used)
+                .map(|(holder, used)| used.min(holder.allowed) - holder.request())
+                .sum();
             self.holders.capacity.max(self.terms.capacity) - borrowed
         };
         let at_least = room_beside(self.holders.running.iter().map(|holder| holder.allowed).collect());

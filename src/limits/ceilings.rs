@@ -24,6 +24,8 @@ pub struct Demand {
     pub limit: Option<Mib>,
     /// Its use, as far as that came within its ceilings.
     pub kept: Mib,
+    /// The one in force.
+    pub ceiling: Option<Mib>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -57,7 +59,9 @@ pub fn divide(terms: &Terms, previous_capacity: Mib, demands: &[Demand]) -> Divi
         Borrowing::Idle => {
             loans = demands.iter().zip(wants).map(|(it, want)| want.min(capacity - it.request)).collect()
         }
-        Borrowing::Unreserved if reserved + borrowed > capacity => recall(&mut loans, reserved + borrowed - capacity),
+        Borrowing::Unreserved if reserved + borrowed > capacity => {
+            recall(&mut loans, demands, reserved + borrowed - capacity)
+        }
         Borrowing::Unreserved => lend_evenly(&mut loans, &wants, capacity - reserved - borrowed),
     }
     let ceiling_of = |(demand, loan): (&Demand, Mib)| {
@@ -68,11 +72,12 @@ pub fn divide(terms: &Terms, previous_capacity: Mib, demands: &[Demand]) -> Divi
     Division { ceilings: demands.iter().zip(loans).map(ceiling_of).collect(), capacity }
 }
 
-/// Largest borrower first, so that as few as possible are affected.
-fn recall(loans: &mut [Mib], mut shortfall: Mib) {
-    let mut largest_first: Vec<&mut Mib> = loans.iter_mut().collect();
-    largest_first.sort_by_key(|loan| std::cmp::Reverse(**loan));
-    for loan in largest_first {
+/// Largest borrower first, so that as few as possible are affected. But a recall stays with a borrower that is already
+/// giving memory back, or it would pass to the next largest, and back, and never fall due.
+fn recall(loans: &mut [Mib], demands: &[Demand], mut shortfall: Mib) {
+    let mut in_turn: Vec<_> = loans.iter_mut().zip(demands).collect();
+    in_turn.sort_by_key(|(loan, it)| std::cmp::Reverse((it.ceiling.is_some_and(|ceiling| ceiling < it.kept), **loan)));
+    for (loan, _) in in_turn {
         (*loan, shortfall) = (*loan - shortfall, shortfall - *loan);
     }
 }
@@ -113,6 +118,7 @@ mod tests {
             request: Mib::gib(request),
             limit: limit.map(Mib::gib),
             kept: Mib::gib(kept),
+            ceiling: None,
         };
         let division = divide(terms, GPU, &demands.iter().map(demand).collect::<Vec<_>>());
         division.ceilings.iter().map(|ceiling| ceiling.map(|it| it.0 / 1024)).collect()
@@ -132,6 +138,18 @@ mod tests {
         assert_eq!(ceilings(&terms(Mib::gib(20)), &[(10, None, 50), (10, Some(40), 20)]), [Some(55), Some(25)]);
         assert_eq!(ceilings(&terms(Mib::gib(30)), &[(10, None, 50), (10, Some(40), 20)]), [Some(50), Some(20)]);
         assert_eq!(ceilings(&terms(Mib::gib(50)), &[(10, None, 50), (10, Some(40), 20)]), [Some(30), Some(20)]);
+    }
+
+    #[test]
+    fn a_recall_stays_with_the_borrower_that_is_answering_it() {
+        let demand = |kept, ceiling| Demand {
+            request: Mib::gib(5),
+            limit: None,
+            kept: Mib::gib(kept),
+            ceiling: Some(Mib::gib(ceiling)),
+        };
+        let division = divide(&terms(Mib::gib(30)), GPU, &[demand(30, 25), demand(35, 35)]);
+        assert_eq!(division.ceilings, [Some(Mib::gib(25)), Some(Mib::gib(35))]);
     }
 
     #[test]
@@ -156,6 +174,7 @@ mod tests {
                 request: Mib(request),
                 limit: extra.map(|extra| Mib(request + extra)),
                 kept: Mib(kept),
+                ceiling: None,
             },
         )
     }

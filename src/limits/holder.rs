@@ -13,7 +13,7 @@ use vramshare_interposer::layout;
 use crate::cgroup::Cgroup;
 use crate::files::{self, Sync};
 use crate::nvml::{Limits, Nvml};
-use crate::share::Share;
+use crate::share::{self, Share};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Container {
@@ -61,7 +61,7 @@ pub enum Limiter {
 
 impl Part {
     pub fn of(claim: &str, share: &Share, limiter: Limiter) -> Self {
-        let part = |amount: Mib| Mib(amount.0 / u64::from(share.consumers));
+        let part = |amount| share::part(amount, share.consumers);
         Self {
             claim: claim.into(),
             index: share.index,
@@ -118,6 +118,20 @@ impl Holder {
                 .or_else(|error| if old.hard.is_some_and(|hard| hard <= used) { Ok(()) } else { Err(error) }),
             _ => Err(error),
         })
+    }
+
+    /// NVML counts some of the driver's own memory for each process, which no limit charges as it grows. This says
+    /// whether that explains a use above what was allowed.
+    pub fn has_obeyed(&self, nvml: &Nvml, gpu: &str, used: Mib, processes: u64) -> Result<bool> {
+        if used > self.allowed + Mib::ceil(layout::PROCESS_OVERHEAD * processes) {
+            return Ok(false);
+        }
+        if self.is_limited_by_cgroup() {
+            let (limits, charged) = nvml.limits(gpu, &self.cgroup.path)?;
+            return Ok(limits.hard.is_some() && charged <= self.allowed);
+        }
+        // The interposer takes that memory out of the limit beforehand, so only a lower ceiling can be passed.
+        Ok(self.interposer_files().next().is_some() && self.limit().is_none_or(|limit| used <= limit))
     }
 
     /// The limits as the driver or the library has them; `None` where neither limits the container.

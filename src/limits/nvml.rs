@@ -114,6 +114,11 @@ impl Nvml {
         Ok(())
     }
 
+    /// Starts NVML and finds a GPU, which is slow the first time.
+    pub fn warm_up(&self, gpu: &str) -> Result<()> {
+        self.device(gpu).map(drop)
+    }
+
     /// A cgroup's limits and its use.
     pub fn limits(&self, gpu: &str, cgroup: &Path) -> Result<(Limits, Mib)> {
         self.read_limits(self.device(gpu)?, &CString::new(cgroup.as_os_str().as_bytes())?)

@@ -26,6 +26,11 @@ pub fn claim_directory(plugin_directory: &Path, claim: &str) -> PathBuf {
     plugin_directory.join("shares").join(claim)
 }
 
+/// What each of a share's consumers gets of an amount.
+pub fn part(amount: Mib, consumers: u32) -> Mib {
+    Mib(amount.0 / u64::from(consumers))
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Share {
     /// Its place among the claim's GPUs.

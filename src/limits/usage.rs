@@ -15,6 +15,8 @@ pub struct Usage {
     pub total: Mib,
     /// In the order of the holders.
     pub by_holder: Vec<Mib>,
+    /// How many processes each holder has on the GPU.
+    pub processes: Vec<u64>,
     /// Processes that belong to no holder and that the previous reading did not list.
     pub new_strangers: Vec<u32>,
 }
@@ -35,17 +37,26 @@ impl Meter {
 
         let positions: HashMap<&Path, usize> = holders.iter().map(|holder| &*holder.cgroup.path).zip(0..).collect();
         let (mut bytes_by_holder, mut new_strangers) = (vec![0; holders.len()], Vec::new());
+        let mut counts = vec![0; holders.len()];
         let mut known = std::mem::take(&mut self.cgroups);
         for (pid, bytes) in processes {
             let is_new = !known.contains_key(&pid);
             let Some(cgroup) = known.remove(&pid).or_else(|| cgroup::path_of(pid).ok()) else { continue };
             match cgroup.ancestors().find_map(|cgroup| positions.get(cgroup)) {
-                Some(&position) => bytes_by_holder[position] += bytes,
+                Some(&position) => {
+                    bytes_by_holder[position] += bytes;
+                    counts[position] += 1;
+                }
                 None if is_new => new_strangers.push(pid),
                 None => {}
             }
             self.cgroups.insert(pid, cgroup);
         }
-        Ok(Usage { total, by_holder: bytes_by_holder.into_iter().map(Mib::ceil).collect(), new_strangers })
+        Ok(Usage {
+            total,
+            by_holder: bytes_by_holder.into_iter().map(Mib::ceil).collect(),
+            processes: counts,
+            new_strangers,
+        })
     }
 }

@@ -54,7 +54,11 @@ pub async fn run(config: Config, options: RunOptions) -> Result<()> {
     let events = Events::start(client.clone(), &options.node_name);
     let (book, holds) = Book::new(config.clone(), events.clone());
     let node = Arc::new(Node {
-        inventory: gpus::poll::start(Toolkit::new(config.clone(), options.driver_spec.as_deref()), holds.clone()),
+        inventory: gpus::poll::start(
+            Toolkit::new(config.clone(), options.driver_spec.as_deref()),
+            !options.enforcement_off,
+            holds.clone(),
+        ),
         settings: policy::start(client.clone(), &config, &options, events.clone()),
         installed: Installed::paths(&config),
         book: Arc::new(book.into()),
@@ -169,4 +173,14 @@ where
         }
     };
     events.filter_map(pause_after_error).boxed()
+}
+
+/// Makes a write. `None` means that it is worth trying again; otherwise the API server has accepted or refused it.
+pub async fn write_api<T>(
+    request: impl Future<Output = kube::Result<T>>,
+) -> Option<Result<T, Box<kube::core::Status>>> {
+    match tokio::time::timeout(API_TIMEOUT, request).await.ok()? {
+        Err(kube::Error::Api(refusal)) if refusal.code < 500 && refusal.code != 429 => Some(Err(refusal)),
+        answer => answer.ok().map(Ok),
+    }
 }

@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use vramshare_api::DRIVER;
 use vramshare_api::report::Reason;
 
-use crate::daemon::{API_TIMEOUT, RETRY_PAUSE};
+use crate::daemon::{RETRY_PAUSE, write_api};
 
 /// Past this many unsent Events, further ones are only logged.
 const BACKLOG: usize = 256;
@@ -75,12 +75,10 @@ impl Events {
 async fn send(client: &Client, event: &Event) {
     let api = Api::<Event>::namespaced(client.clone(), event.metadata.namespace.as_deref().unwrap_or_default());
     loop {
-        match tokio::time::timeout(API_TIMEOUT, api.create(&Default::default(), event)).await {
-            Ok(Ok(_)) => return,
-            Ok(Err(kube::Error::Api(refusal))) if refusal.code < 500 => {
-                return tracing::warn!("an Event was refused: {}", refusal.message);
-            }
-            _ => tokio::time::sleep(RETRY_PAUSE).await,
+        match write_api(api.create(&Default::default(), event)).await {
+            Some(Ok(_)) => return,
+            Some(Err(refusal)) => return tracing::warn!("an Event was refused: {}", refusal.message),
+            None => tokio::time::sleep(RETRY_PAUSE).await,
         }
     }
 }

@@ -5,6 +5,7 @@ use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use rustix::fs::XattrFlags;
 use vramshare_interposer::{LIBRARY, layout};
 use vramshare_limits::files::{self, Sync};
 
@@ -71,4 +72,14 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
     let beside = std::env::current_exe().ok().map(|own| own.with_file_name(name));
     let path = std::env::var_os("PATH").unwrap_or_default();
     beside.into_iter().chain(std::env::split_paths(&path).map(|directory| directory.join(name))).find(|it| it.is_file())
+}
+
+/// The loader ignores a preload file that it may not read, so under SELinux a container would run without its limit.
+/// Files that are made in a directory later inherit its label.
+pub fn open_to_containers(config: &Config, path: &Path) -> Result<()> {
+    if fs::read(config.mounted(Path::new("/sys/fs/selinux/enforce"))).is_ok() {
+        rustix::fs::setxattr(path, "security.selinux", b"system_u:object_r:container_file_t:s0", XattrFlags::empty())
+            .with_context(|| format!("cannot give {} the SELinux type container_file_t", path.display()))?;
+    }
+    Ok(())
 }

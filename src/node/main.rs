@@ -67,7 +67,7 @@ fn run(Cli { command, config }: Cli) -> Result<ExitCode> {
         }
         Command::Inspect => return inspect::run(&config),
         Command::Discover => {
-            let driver = gpus::discover::Driver::open(&config.mounted(&config.driver_root))?;
+            let driver = gpus::discover::Driver::open(&config.mounted(&config.driver_root), true)?;
             println!("{}", serde_json::to_string_pretty(&driver.discover(&[])?)?);
         }
     }

@@ -79,7 +79,9 @@ impl Kernel {
             Call::GetLimits { gpu, cgroup } => return Ok(json!(self.get_limits(gpu, &cgroup)?)),
             Call::Processes { gpu } => {
                 self.gpu(&gpu)?;
-                let users = self.clients.values().filter_map(|client| Some((client.pid, *client.memory.get(&gpu)?)));
+                let users = self.clients.values().filter_map(|client| {
+                    Some((client.pid, client.memory.get(&gpu)? + self.machine.uncharged_per_process))
+                });
                 return Ok(json!(users.collect::<Vec<_>>()));
             }
             Call::NextXid { .. } => return Ok(json!(self.client(id).xids.pop_front().ok_or(Code::Timeout)?)),

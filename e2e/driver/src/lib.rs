@@ -43,6 +43,8 @@ pub struct Machine {
     pub accounting: bool,
     /// Whether a hard limit below current use is an error. NVIDIA documents neither outcome.
     pub refuses_limit_below_use: bool,
+    /// Bytes that NVML lists for each process beyond what it allocated, as for the driver's own structures.
+    pub uncharged_per_process: u64,
     /// Where the `dmem` back end keeps its files; `None` selects the `misc` back end.
     pub dmem_tree: Option<PathBuf>,
     pub gpus: Vec<Gpu>,

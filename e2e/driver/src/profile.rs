@@ -19,6 +19,7 @@ pub fn named(profile: &str) -> Result<Machine> {
         loaded: true,
         accounting: true,
         refuses_limit_below_use: false,
+        uncharged_per_process: 0,
         dmem_tree: None,
         gpus,
         faults: Vec::new(),

@@ -21,6 +21,7 @@ use crate::cdi::Spec;
 use crate::daemon::Node;
 use crate::gpus::Inventory;
 use crate::gpus::toolkit::DriverEdits;
+use crate::install::open_to_containers;
 use crate::offer::Offer;
 
 const CHECK_EVERY: Duration = Duration::from_secs(2);
@@ -78,9 +79,6 @@ pub async fn keep_current(node: Arc<Node>) -> Result<()> {
 fn refresh(book: &mut Book, world: &World) -> Result<()> {
     let installed = &world.node.installed;
     let mut outcome = book.repair().and(if installed.is_complete() { Ok(()) } else { installed.install() });
-    if !book.unreadable.is_empty() {
-        world.node.sweeps.request([]);
-    }
     let gpus: Vec<String> = book.holds().keys().cloned().collect();
     for gpu in gpus {
         let account = Account::new(&world.node.config.run_dir, &gpu);
@@ -88,23 +86,20 @@ fn refresh(book: &mut Book, world: &World) -> Result<()> {
             outcome = outcome.and(account.write_terms(&terms));
         }
     }
-    if world.inventory.found.gpus.is_empty() {
-        return outcome;
-    }
-
     let inputs = (world.inventory.clone(), world.policy.clone());
     if book.written.checked_against.as_ref() != Some(&inputs) {
         book.written.claims.clear();
         book.written.checked_against = Some(inputs);
     }
-    outcome = outcome.and(write_driver_spec(book, world));
+    if !world.inventory.found.gpus.is_empty() {
+        outcome = outcome.and(write_driver_spec(book, world));
+    }
     let is_stale = |record: &&Arc<Record>| {
         let known = book.written.claims.get(&record.uid);
         known.is_none() || Stamp::of(&world.node.config.claim_cdi_file(&record.uid)).as_ref() != known
     };
     for record in book.records().filter(is_stale).cloned().collect::<Vec<_>>() {
-        // The file of a claim whose GPU is gone stays as it is.
-        if let Ok(spec) = spec::claim_spec(&record, world) {
+        if let Some(spec) = spec::claim_spec(&record, world).ok().or_else(|| spec::switched_off(&record, world)) {
             outcome = outcome.and(write_claim_spec(book, world, &record, &spec));
         }
     }
@@ -152,13 +147,16 @@ fn write_driver_spec(book: &mut Book, world: &World) -> Result<()> {
 }
 
 fn write_claim_spec(book: &mut Book, world: &World, record: &Record, spec: &Spec) -> Result<()> {
-    let shares = claim_directory(&world.node.config.plugin_dir(), "");
+    let (config, shares) = (&world.node.config, claim_directory(&world.node.config.plugin_dir(), ""));
     let mounts = spec.devices.iter().flat_map(|device| &device.container_edits.mounts);
-    for directory in mounts.map(|mount| &mount.host_path).filter(|path| path.starts_with(&shares)) {
-        // Ledgers are writable by any user, so their common parent is closed to the host's.
-        let made =
-            DirBuilder::new().recursive(true).mode(0o700).create(&shares).and_then(|()| fs::create_dir_all(directory));
-        made.with_context(|| format!("cannot make {}", directory.display()))?;
+    for path in mounts.map(|mount| &mount.host_path).filter(|path| path.starts_with(config.plugin_dir())) {
+        if path.starts_with(&shares) {
+            // Ledgers are writable by any user, so their common parent is closed to the host's.
+            let made =
+                DirBuilder::new().recursive(true).mode(0o700).create(&shares).and_then(|()| fs::create_dir_all(path));
+            made.with_context(|| format!("cannot make {}", path.display()))?;
+        }
+        open_to_containers(config, path)?;
     }
     let stamp = put(&world.node.config.claim_cdi_file(&record.uid), spec)?;
     book.written.claims.insert(record.uid.clone(), stamp);

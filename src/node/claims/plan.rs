@@ -6,6 +6,7 @@ use kube::ResourceExt;
 use vramshare_api::claim::{self, Allocated};
 use vramshare_api::policy::GpuSharingPolicySpec as Policy;
 use vramshare_api::{DRIVER, Mib, Mode, device_uuid};
+use vramshare_limits::share;
 
 use super::record::{Access, Budget, Grant, Record, VERSION};
 use super::{Hold, Holds};
@@ -41,6 +42,11 @@ pub fn plan(claim: &ResourceClaim, node: &str, min_request: Mib) -> Result<Recor
     Ok(Record { version: VERSION, uid, namespace, name: claim.name_any(), grants })
 }
 
+/// For a claim that was accepted before: a minimum that has risen since must not refuse it now.
+pub fn plan_again(claim: &ResourceClaim, node: &str, min_request: Mib) -> Result<Record> {
+    plan(claim, node, min_request).or_else(|_| plan(claim, node, Mib(1)))
+}
+
 fn grant(allocated: &Allocated, node: &str, min_request: Mib) -> Result<Grant> {
     let result = allocated.result;
     ensure!(result.pool == node, "it is allocated on {:?}, not on this node", result.pool);
@@ -73,7 +79,7 @@ fn budget(allocated: &Allocated, min_request: Mib) -> Result<Budget> {
         );
     }
     let request = reserved.min(limit.unwrap_or(reserved));
-    let part = Mib(request.0 / u64::from(config.consumers));
+    let part = share::part(request, config.consumers);
     ensure!(
         part >= floor,
         "{request} among {} consumers gives each {part}, below the minimum of {floor}; raise the request or lower consumers",

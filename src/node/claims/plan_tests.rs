@@ -74,6 +74,13 @@ fn refusals_name_their_cause() {
 }
 
 #[test]
+fn a_raised_minimum_does_not_refuse_a_claim_that_was_prepared() {
+    let claim = claim(Some("4Gi"), None, Some(json!({"limit": "4Gi", "consumers": 4})), None);
+    assert!(plan(&claim, "node", Mib::gib(2)).is_err());
+    assert_eq!(plan_again(&claim, "node", Mib::gib(2)).unwrap(), plan(&claim, "node", Mib(512)).unwrap());
+}
+
+#[test]
 fn only_what_may_pass_is_waited_for() {
     let gpus = vec![Gpu { uuid: "GPU-a".into(), usable: Some(Mib::gib(80)), ..Gpu::default() }];
     let inventory = Inventory { is_known: true, found: Discovery { gpus, ..Default::default() }, ..Default::default() };

@@ -110,8 +110,8 @@ pub async fn fetch_by_uid(
 
 fn admit(book: &mut Book, world: &World, uid: &str, fetched: &Result<ResourceClaim>) -> Result<Admitted> {
     let known = book.record(uid).cloned();
-    let planned =
-        fetched.as_ref().map(|claim| plan::plan(claim, &world.node.options.node_name, world.policy.min_request));
+    let plan = if known.is_some() || book.unreadable.contains_key(uid) { plan::plan_again } else { plan::plan };
+    let planned = fetched.as_ref().map(|claim| plan(claim, &world.node.options.node_name, world.policy.min_request));
     let (record, is_new) = match (known, planned) {
         (Some(known), Err(_)) => (known, false),
         (Some(known), Ok(Ok(planned))) if known.has_allocation_of(&planned) => (known, false),
@@ -153,7 +153,12 @@ fn admit(book: &mut Book, world: &World, uid: &str, fetched: &Result<ResourceCla
 }
 
 fn check_fit(book: &Book, world: &World, record: &Record) -> Result<()> {
-    let outcome = match book.unreadable.keys().find(|uid| **uid != record.uid) {
+    // A claim without a record may hold any GPU that its CDI file names, and without that file any at all.
+    let may_share_a_gpu = |uid: &str| {
+        let spec = std::fs::read_to_string(world.node.config.claim_cdi_file(uid)).unwrap_or_default();
+        !spec.contains("GPU-") || record.held_gpus().iter().any(|gpu| spec.contains(gpu))
+    };
+    let outcome = match book.unreadable.keys().find(|uid| **uid != record.uid && may_share_a_gpu(uid)) {
         Some(other) => {
             Err(NotYet(format!("the record of claim {other} is being rebuilt, and it may hold this memory")).into())
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use vramshare_api::policy::Enforcement;
 use vramshare_api::report::Applied;
 use vramshare_api::{DRIVER, Mib, Mode};
 use vramshare_interposer::layout;
@@ -48,7 +49,7 @@ pub fn in_reply_order(record: &Record) -> Vec<(usize, &Grant)> {
     let mut grants: Vec<_> = record.grants.iter().enumerate().collect();
     grants.sort_by_key(|(_, grant)| {
         std::cmp::Reverse(
-            grant.budget.map_or(Mib::MAX, |it| Mib(it.limit.unwrap_or(Mib::MAX).0 / u64::from(it.consumers))),
+            grant.budget.map_or(Mib::MAX, |it| it.limit.map_or(Mib::MAX, |limit| share::part(limit, it.consumers))),
         )
     });
     grants
@@ -62,7 +63,7 @@ pub fn claim_spec(record: &Record, world: &World) -> Result<Spec> {
         let mut edits = edits.ok_or_else(|| absent(&world.inventory, &grant.gpu))?.clone();
         edits.mounts.push(Mount::bind(&world.node.config.mark_dir(), &share::mark(&record.uid, index), "ro"));
         if let Some(share) = grant.share(index, applied.mode) {
-            let part = |amount: Mib| Mib(amount.0 / u64::from(share.consumers));
+            let part = |amount| share::part(amount, share.consumers);
             least_request = least_request.min(part(applied.request.unwrap_or(share.request)));
             edits.env.push(format!("{REQUEST_VARIABLE}={}", least_request.0));
             edits.env.extend(applied.limit.map(|limit| format!("{LIMIT_VARIABLE}={}", part(limit).0)));
@@ -77,6 +78,19 @@ pub fn claim_spec(record: &Record, world: &World) -> Result<Spec> {
     let hooks = (!shares.is_empty()).then(|| hook(record, &shares, world)).into_iter().collect();
     let annotations = [("vramshare.io/claim".into(), record.full_name())].into();
     Ok(Spec::new(format!("{DRIVER}/claim"), annotations, devices, Edits { hooks, ..Edits::default() }))
+}
+
+/// The file of a claim whose GPU is unknown cannot be made anew, but the kill switch must reach it all the same.
+pub fn switched_off(record: &Record, world: &World) -> Option<Spec> {
+    let (config, is_off) = (&world.node.config, world.policy.enforcement == Enforcement::Off);
+    let json = is_off.then(|| std::fs::read(config.claim_cdi_file(&record.uid)))?.ok()?;
+    let mut spec: Spec = serde_json::from_slice(&json).ok()?;
+    spec.container_edits.hooks.clear();
+    for device in &mut spec.devices {
+        device.container_edits.mounts.retain(|mount| !mount.host_path.starts_with(config.plugin_dir()));
+        device.annotations.insert("vramshare.io/enforcement".into(), Mode::Off.to_string());
+    }
+    Some(spec)
 }
 
 fn describe(grant: &Grant, applied: &Applied) -> BTreeMap<String, String> {

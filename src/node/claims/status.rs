@@ -9,13 +9,13 @@ use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::Api;
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use vramshare_api::{DRIVER, device_name};
 
 use super::outputs::World;
 use super::record::Record;
 use super::spec;
-use crate::daemon::{API_TIMEOUT, Node};
+use crate::daemon::{API_TIMEOUT, Node, write_api};
 
 /// Keeps these writes away from the start of the pod, and spares them for claims that end at once.
 const DELAY: Duration = Duration::from_secs(1);
@@ -75,14 +75,11 @@ async fn send(node: &Node, record: &Record, devices: &Value) -> bool {
         "status": {"devices": devices},
     }));
     let api = Api::<ResourceClaim>::namespaced(node.client.clone(), &record.namespace);
-    match timeout(API_TIMEOUT, api.patch_status(&record.name, &PatchParams::apply(DRIVER).force(), &patch)).await {
-        Ok(Ok(_)) => true,
-        Ok(Err(kube::Error::Api(refusal))) if refusal.code < 500 && refusal.code != 429 => {
-            if !refusal.is_not_found() {
-                tracing::warn!(claim = record.full_name(), "cannot write the claim's status: {}", refusal.message);
-            }
-            true
-        }
-        _ => false,
+    let answer = write_api(api.patch_status(&record.name, &PatchParams::apply(DRIVER).force(), &patch)).await;
+    if let Some(Err(refusal)) = &answer
+        && !refusal.is_not_found()
+    {
+        tracing::warn!(claim = record.full_name(), "cannot write the claim's status: {}", refusal.message);
     }
+    answer.is_some()
 }

@@ -17,7 +17,6 @@ use crate::daemon::{API_TIMEOUT, Node, RETRY_PAUSE, ask_api, blocking};
 use crate::watchdog::marked;
 
 const SWEEP_EVERY: Duration = Duration::from_secs(3600);
-const RETRY_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Requests {
@@ -34,7 +33,7 @@ impl Requests {
 }
 
 pub async fn run(node: Arc<Node>) {
-    let mut next_full = Instant::now();
+    let (mut next_full, mut backoff) = (Instant::now(), RETRY_PAUSE);
     loop {
         let gpus = tokio::select! {
             biased;
@@ -46,7 +45,9 @@ pub async fn run(node: Arc<Node>) {
             tracing::warn!("cannot check the claims' records: {error:#}");
         }
         if gpus.is_none() {
-            next_full = Instant::now() + if matches!(outcome, Ok(true)) { SWEEP_EVERY } else { RETRY_AFTER };
+            let is_done = matches!(outcome, Ok(true)) && node.book.lock().await.unreadable.is_empty();
+            next_full = Instant::now() + if is_done { SWEEP_EVERY } else { backoff };
+            backoff = if is_done { RETRY_PAUSE } else { (backoff * 2).min(SWEEP_EVERY / 12) };
         }
         sleep(RETRY_PAUSE).await;
     }
@@ -109,7 +110,7 @@ async fn check(
         return Some((uid, examined));
     };
     let min_request = node.settings.borrow().policy.min_request;
-    let rebuilt = match (plan::plan(&claim, &node.options.node_name, min_request), examined) {
+    let rebuilt = match (plan::plan_again(&claim, &node.options.node_name, min_request), examined) {
         (Ok(planned), examined) if examined.as_ref().is_none_or(|record| !record.has_allocation_of(&planned)) => {
             let uid = uid.clone();
             let rebuild = move |book: &mut super::book::Book, _: &_| {

@@ -18,17 +18,18 @@ use super::{Discovery, Gpu};
 /// Holds the NVIDIA driver open.
 pub struct Driver {
     pub nvml: Nvml,
-    limits: limits::Nvml,
+    /// `None` where the limit calls must not be made at all.
+    limits: Option<limits::Nvml>,
 }
 
 impl Driver {
-    pub fn open(driver_root: &Path) -> Result<Self> {
+    pub fn open(driver_root: &Path, tries_limits: bool) -> Result<Self> {
         let library = limits::find_library(driver_root)?;
         let nvml = Nvml::builder().lib_path(library.as_os_str()).init().context("cannot start NVML")?;
-        Ok(Self { nvml, limits: limits::Nvml::new(driver_root) })
+        Ok(Self { nvml, limits: tries_limits.then(|| limits::Nvml::new(driver_root)) })
     }
 
-    /// `known` are the GPUs that this same `Driver` found before. Only their health is read again.
+    /// `known` are the GPUs that this same `Driver` found before. Of those that passed the trial, only the health is read again.
     pub fn discover(&self, known: &[Gpu]) -> Result<Discovery> {
         let driver_version = self.nvml.sys_driver_version().context("cannot read the driver's version")?;
         let cuda_driver_version = self.nvml.sys_cuda_driver_version().ok().map(|it| (it / 1000, it % 1000 / 10));
@@ -53,7 +54,7 @@ impl Driver {
         if device.mig_mode().is_ok_and(|mode| mode.current != 0) {
             return mig_instances(device, &Gpu { needs_recovery, ..describe(device)? });
         }
-        if let Some(gpu) = known.iter().find(|gpu| gpu.uuid == uuid) {
+        if let Some(gpu) = known.iter().find(|gpu| gpu.uuid == uuid && gpu.cgroup_refusal.is_none()) {
             return Ok(vec![Gpu { needs_recovery, fault: None, ..gpu.clone() }]);
         }
         let gpu = describe(device)?;
@@ -65,12 +66,13 @@ impl Driver {
 
     /// The version proves nothing, since a module option can switch accounting off.
     fn try_cgroup_limit(&self, gpu: &Gpu) -> Result<()> {
+        let nvml = self.limits.as_ref().context("enforcement is off")?;
         let own = Cgroup::of_process(std::process::id())?.path;
-        let (before, _) = self.limits.limits(&gpu.uuid, &own)?;
+        let (before, _) = nvml.limits(&gpu.uuid, &own)?;
         // As high as can be, so that nothing else in this cgroup notices.
         let hard = before.hard.or(gpu.usable).unwrap_or(Mib::gib(1));
-        let trial = self.limits.set_limits(&gpu.uuid, &own, Limits { soft: before.soft, hard: Some(hard) });
-        trial.and(self.limits.set_limits(&gpu.uuid, &own, before))
+        let trial = nvml.set_limits(&gpu.uuid, &own, Limits { soft: before.soft, hard: Some(hard) });
+        trial.and(nvml.set_limits(&gpu.uuid, &own, before))
     }
 }
 
@@ -112,8 +114,9 @@ fn describe(device: &Device) -> Result<Gpu> {
 /// Fills in what a MIG instance does not share with its GPU.
 fn identify(device: &Device, rest: Gpu) -> Result<Gpu> {
     let memory = match device.memory_info() {
-        Err(error @ NvmlError::GpuLost) => return Err(error.into()),
-        memory => memory.ok().filter(|memory| memory.total > memory.reserved),
+        Err(NvmlError::NotSupported | NvmlError::NoPermission | NvmlError::FailedToLoadSymbol(_)) => None,
+        // Any other error may pass, and must not be taken for a GPU of unknown size.
+        memory => Some(memory?).filter(|memory| memory.total > memory.reserved),
     };
     Ok(Gpu {
         uuid: device.uuid()?,

@@ -19,6 +19,7 @@ use crate::daemon::set_if_changed;
 
 const STEP: Duration = Duration::from_secs(1);
 const STEPS_BETWEEN_POLLS: u32 = 5;
+const SLOWEST_OPEN: Duration = Duration::from_secs(30);
 const STUCK_AFTER: Duration = Duration::from_secs(15);
 /// Double-bit and uncontained ECC errors, failed row remapping, NVLink, the bus, and the GPU's own processors. An
 /// application's faults, such as 13, 31 and 43, are not among them.
@@ -29,28 +30,44 @@ const XID_HOLD_WITHOUT_ADVICE: Duration = Duration::from_secs(600);
 
 struct Poller {
     toolkit: Toolkit,
+    tries_limits: bool,
     holds: watch::Receiver<Holds>,
     inventory: watch::Sender<Inventory>,
-    heartbeat: watch::Sender<()>,
+    /// Carries how long it last took to open the driver and discover: half a minute on some hosts without persistence mode.
+    heartbeat: watch::Sender<Duration>,
+    idle_steps: u32,
     xids: HashMap<String, (u64, Instant)>,
 }
 
-pub fn start(toolkit: Toolkit, holds: watch::Receiver<Holds>) -> watch::Receiver<Inventory> {
-    let ((inventory, receiver), (heartbeat, beats)) = (watch::channel(Inventory::default()), watch::channel(()));
+pub fn start(toolkit: Toolkit, tries_limits: bool, holds: watch::Receiver<Holds>) -> watch::Receiver<Inventory> {
+    let ((inventory, receiver), (heartbeat, beats)) =
+        (watch::channel(Inventory::default()), watch::channel(Duration::ZERO));
     tokio::spawn(report_stalls(beats, inventory.clone()));
-    std::thread::spawn(move || Poller { toolkit, holds, inventory, heartbeat, xids: HashMap::new() }.run());
+    std::thread::spawn(move || {
+        Poller {
+            toolkit,
+            tries_limits,
+            holds,
+            inventory,
+            heartbeat,
+            idle_steps: STEPS_BETWEEN_POLLS,
+            xids: HashMap::new(),
+        }
+        .run()
+    });
     receiver
 }
 
-async fn report_stalls(mut beats: watch::Receiver<()>, inventory: watch::Sender<Inventory>) {
+async fn report_stalls(mut beats: watch::Receiver<Duration>, inventory: watch::Sender<Inventory>) {
     loop {
-        match tokio::time::timeout(STUCK_AFTER, beats.changed()).await {
+        let patience = STUCK_AFTER + *beats.borrow() * 3;
+        match tokio::time::timeout(patience, beats.changed()).await {
             Ok(Ok(())) => {}
             Ok(Err(_)) => return,
             Err(_) => {
                 let mut stalled = inventory.borrow().clone();
                 stalled.found.gpus.iter_mut().for_each(|gpu| gpu.fault = Some(Fault::DriverStuck));
-                let problem = Some(format!("a call to the NVIDIA driver has not returned for {STUCK_AFTER:?}"));
+                let problem = Some(format!("a call to the NVIDIA driver has not returned for {patience:.0?}"));
                 publish(&inventory, Inventory { is_known: true, problem, ..stalled });
             }
         }
@@ -82,8 +99,8 @@ impl Poller {
                 }
                 publish(&self.inventory, failed);
             }
-            for _ in 0..if outcome.is_ok() { STEPS_BETWEEN_POLLS } else { 2 } {
-                self.heartbeat.send_replace(());
+            for _ in 0..if outcome.is_ok() { self.idle_steps } else { 2 } {
+                self.heartbeat.send_modify(|_| ());
                 std::thread::sleep(STEP);
                 if self.has_claims() {
                     break;
@@ -99,14 +116,19 @@ impl Poller {
     /// Polls once, and on for as long as there are claims: an open driver makes hooks quick and reports Xids. Without
     /// claims it is let go, so that it can be unloaded.
     fn hold_driver(&mut self) -> Result<()> {
-        let driver = Driver::open(&self.toolkit.mounted_driver_root())?;
+        let start = Instant::now();
+        let driver = Driver::open(&self.toolkit.mounted_driver_root(), self.tries_limits)?;
         let mut gpus = self.poll(&driver, &[])?;
+        let time_to_open = start.elapsed().min(SLOWEST_OPEN);
+        // A driver that is slow to open twice running is left closed most of the time.
+        let usual = self.heartbeat.send_replace(time_to_open).min(time_to_open);
+        self.idle_steps = STEPS_BETWEEN_POLLS.max(usual.as_secs() as u32 * 4);
         let events = self.has_claims().then(|| watch_xids(&driver)).flatten();
         for step in 1.. {
             if !self.has_claims() {
                 break;
             }
-            self.heartbeat.send_replace(());
+            self.heartbeat.send_modify(|_| ());
             if self.wait_for_fatal_xid(events.as_ref()) || step % STEPS_BETWEEN_POLLS == 0 {
                 gpus = self.poll(&driver, &gpus)?;
             }
@@ -132,7 +154,7 @@ impl Poller {
     fn poll(&mut self, driver: &Driver, known: &[Gpu]) -> Result<Vec<Gpu>> {
         let mut found = driver.discover(known)?;
         let reachable = found.gpus.clone();
-        self.heartbeat.send_replace(());
+        self.heartbeat.send_modify(|_| ());
         for gpu in &mut found.gpus {
             gpu.fault = self.fault_of(gpu);
         }

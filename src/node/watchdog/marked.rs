@@ -59,7 +59,9 @@ fn parse(mountinfo: &str, device: &str) -> Marked {
     for line in mountinfo.lines() {
         let [_, _, source_device, source, target, ..] = line.split(' ').collect::<Vec<_>>()[..] else { continue };
         let mark = target.strip_prefix(MARKS).and_then(|rest| rest.strip_prefix('/')?.rsplit_once('.'));
-        if let Some((claim, index)) = mark.filter(|_| source_device == device && source.ends_with("/mark")) {
+        if let Some((claim, index)) =
+            mark.filter(|_| source_device == device && source.trim_end_matches("//deleted").ends_with("/mark"))
+        {
             marked.shares.extend(index.parse().map(|index| (claim.into(), index)));
         }
         marked.has_library |= target == LIBRARY_PATH;

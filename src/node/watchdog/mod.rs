@@ -69,6 +69,8 @@ struct Watchdog {
     holders_stamp: Option<Stamp>,
     terms: Option<Terms>,
     scans_due: u32,
+    /// Processes on the GPU that belong to no holder and have not been looked at yet.
+    strangers: Vec<u32>,
 }
 
 impl Watchdog {
@@ -76,7 +78,18 @@ impl Watchdog {
         let (account, nvml) =
             (Account::new(&node.config.run_dir, gpu), Nvml::new(&node.config.mounted(&node.config.driver_root)));
         let (meter, judge, holders) = Default::default();
-        Self { node, account, nvml, meter, judge, holders, holders_stamp: None, terms: None, scans_due: 1 }
+        Self {
+            node,
+            account,
+            nvml,
+            meter,
+            judge,
+            holders,
+            holders_stamp: None,
+            terms: None,
+            scans_due: 1,
+            strangers: Vec::new(),
+        }
     }
 
     fn run(mut self) {
@@ -149,13 +162,15 @@ impl Watchdog {
     }
 
     fn read(&mut self, terms: &Terms) -> Result<Usage> {
-        self.meter.read(&self.nvml, &self.account.gpu, terms.size, &self.holders.running)
+        let mut usage = self.meter.read(&self.nvml, &self.account.gpu, terms.size, &self.holders.running)?;
+        self.strangers.append(&mut usage.new_strangers);
+        Ok(usage)
     }
 
     /// Takes the GPU's lock only if the reading calls for a change, and then reads again.
     fn follow(&mut self, terms: &Terms, usage: &mut Result<Usage>) -> Result<()> {
-        let strangers = usage.iter().flat_map(|usage| &usage.new_strangers).filter(|_| terms.enforced);
-        let strangers: Vec<_> = strangers.filter_map(|pid| marked::of_process(&self.node.config, *pid)).collect();
+        let strangers = self.strangers.drain(..).filter(|_| terms.enforced);
+        let strangers: Vec<_> = strangers.filter_map(|pid| marked::of_process(&self.node.config, pid)).collect();
         adopt::adopt(&self.node, &self.account, &self.nvml, strangers).inspect_err(|_| self.scans_due = 1)?;
 
         let is_idle = |position| usage.as_ref().map_or(true, |usage| usage.by_holder[position] == Default::default());
@@ -176,16 +191,17 @@ impl Watchdog {
     fn tidy_and_settle(&mut self) -> Result<()> {
         let mut locked = self.account.lock(&self.nvml, LOCK_PATIENCE)?;
         locked.holders.retire(is_gone);
-        let pci_address = self.node.inventory.borrow().gpu(&self.account.gpu).and_then(|gpu| gpu.pci_address.clone());
+        let inventory = self.node.inventory.borrow().clone();
+        let pci_address = inventory.gpu(&self.account.gpu).and_then(|gpu| gpu.pci_address.as_deref());
         let Holders { running, ended, .. } = &mut locked.holders;
-        for holder in ended.extract_if(.., |holder| is_gone(holder)) {
+        for holder in ended.extract_if(.., |holder| inventory.is_known && is_gone(holder)) {
             // A successor can have the same file names.
             let mut own = holder
                 .interposer_files()
                 .filter(|files| !running.iter().flat_map(Holder::interposer_files).any(|it| it == *files));
             let outcome = own.try_for_each(|files| files.remove());
             if let Err(error) =
-                outcome.and(dmem::settle(&self.node.options.dmem_root, &holder.cgroup.path, pci_address.as_deref()))
+                outcome.and(dmem::settle(&self.node.options.dmem_root, &holder.cgroup.path, pci_address))
             {
                 tracing::warn!("cannot clean up after {}: {error:#}", holder.container);
             }
@@ -241,10 +257,15 @@ impl Watchdog {
         let Some(position) = position.filter(|position| cause.applies(terms, holders, &usage, *position)) else {
             return Ok(());
         };
+        let (holder, used) = (&holders[position], usage.by_holder[position]);
+        if cause == Cause::Bypass
+            && holder.has_obeyed(&self.nvml, &self.account.gpu, used, usage.processes[position])?
+        {
+            return Ok(());
+        }
         holder.cgroup.kill()?;
         self.node.metrics.count_action(cause.label());
-        let (container, message) =
-            (&holder.container, cause.explain(&holders[position], usage.by_holder[position], &self.account.gpu));
+        let (container, message) = (&holder.container, cause.explain(holder, used, &self.account.gpu));
         self.node.events.on_pod(
             &container.namespace,
             &container.pod,

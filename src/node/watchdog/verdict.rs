@@ -67,7 +67,7 @@ impl Cause {
         let is_over = holder.ceiling().is_some_and(|ceiling| used > ceiling);
         match self {
             Self::Bypass => is_over && used > holder.allowed,
-            Self::Recall => is_over,
+            Self::Recall => is_over && holder.ceiling() < Some(holder.allowed),
             Self::Pressure => {
                 terms.borrowing == Borrowing::Idle && furthest_over_when_short(terms, holders, usage) == Some(position)
             }
@@ -101,7 +101,7 @@ fn furthest_over_when_short(terms: &Terms, holders: &[Holder], usage: &Usage) ->
     let mut with_use = holders.iter().zip(&usage.by_holder);
     let is_short = with_use.any(|(holder, used)| free < (holder.request() - *used).min(threshold));
     (0..holders.len())
-        .filter(|_| is_short)
+        .filter(|&position| is_short && holders[position].may_borrow())
         .max_by_key(|&position| usage.by_holder[position] - holders[position].request())
 }
 
@@ -131,8 +131,12 @@ mod tests {
         is_sound: fn(u64) -> bool,
     ) -> Option<(u64, usize, Cause)> {
         let by_holder: Vec<Mib> = holders.iter().map(|holder| Mib::gib(holder.3)).collect();
-        let usage =
-            Usage { total: Mib::gib(foreign) + by_holder.iter().copied().sum(), by_holder, new_strangers: Vec::new() };
+        let usage = Usage {
+            total: Mib::gib(foreign) + by_holder.iter().copied().sum(),
+            by_holder,
+            processes: Vec::new(),
+            new_strangers: Vec::new(),
+        };
         let holder = |(&(request, ceiling, allowed, _), inode): (&(u64, u64, u64, u64), u64)| Holder {
             container: Default::default(),
             cgroup: Cgroup { path: Default::default(), inode },

@@ -103,6 +103,9 @@ fn the_watchdog_mends_drift_and_stops_only_on_sound_readings() {
     node.wait_for_limits("job", "8Gi/8Gi");
     eventually("it is counted", || node.daemon_page("/metrics").contains(r#"{action="limit_reset"} 1"#));
 
+    // Memory that NVML lists and the driver does not charge is no reason to stop a container at its limit.
+    node.configure(|machine| machine.uncharged_per_process = 200 << 20);
+
     // A process outside all claims fills the GPU, and the job gets round its limit while readings fail.
     let honest = node.workload("honest", &[]).holding("8Gi");
     inject(&node, "Processes", None, Some(Code::Unknown));
@@ -122,6 +125,7 @@ fn the_watchdog_mends_drift_and_stops_only_on_sound_readings() {
     node.service("thaw", "apiserver");
     assert_contains(&wait_until_stopped(&node, "job"), "It got round its limit");
     eventually("the job has failed", || node.pod("job")["status"]["phase"] == "Failed");
+    let_the_watchdog_look();
     assert_undisturbed(&node, "honest");
     drop(honest);
     node.end_all();

@@ -98,7 +98,10 @@ fn damaged_files_are_mended_and_newer_records_left_alone() {
     });
     node.restart("hurt");
     assert_eq!(node.limits("hurt"), "20Gi/20Gi");
-    node.sh("rm -r /run/cdi");
+    node.sh("rm -r /run/cdi /run/vramshare");
+    eventually("the holders are found again", || {
+        fs::read_to_string(&holders).is_ok_and(|text| text.matches("inode").count() == 4)
+    });
     eventually("the directory is back", || cdi_text(&node, "hurt") == good_spec);
 
     // Without the API server, a restarted daemon cannot know what these three reserved.

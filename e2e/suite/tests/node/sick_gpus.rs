@@ -20,8 +20,9 @@ fn wait_until_unready(node: &Node, reason: &str) {
 #[test]
 fn the_daemon_outlasts_a_missing_or_stuck_driver() {
     let node = Node::up("h100");
-    let [first, second] = ["first", "second"].map(|name| node.allocate_share(name, &node.gpu(0), "1Gi"));
-    [&first, &second].iter().for_each(|claim| drop(node.prepare(claim).unwrap()));
+    let [first, second, third] =
+        ["first", "second", "third"].map(|name| node.allocate_share(name, &node.gpu(0), "1Gi"));
+    [&first, &second, &third].iter().for_each(|claim| drop(node.prepare(claim).unwrap()));
 
     set_daemon_present(&node, false);
     node.configure(|machine| machine.loaded = false);
@@ -37,8 +38,15 @@ fn the_daemon_outlasts_a_missing_or_stuck_driver() {
     set_daemon_present(&node, true);
     node.unprepare(&second).unwrap();
     wait_until_unready(&node, "has not returned");
+    let has_hook = || fs::read_to_string(node.cdi_file(&third.uid)).unwrap().contains("vramshare-hook");
+    assert!(has_hook());
+    node.set_policy(json!({"enforcement": "Off"}));
+    eventually("the kill switch works without NVML", || !has_hook());
+    node.set_policy(json!({"enforcement": "Auto"}));
     heal(&node);
     node.wait_for_device(MEMORY, "80Gi");
+    eventually("the hook is back", has_hook);
+    node.unprepare(&third).unwrap();
     eventually("the daemon is ready", || node.daemon_page("/readyz") == "ok\n");
 
     // With no claim left, the driver can be unloaded under the running daemon.
