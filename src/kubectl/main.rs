@@ -1,1 +1,54 @@
-fn main() {}
+//! `kubectl vram`: who holds each GPU's memory, why a pod waits, and whether the cluster is fit to share GPUs.
+
+mod claims;
+mod cli;
+mod cluster;
+mod complete;
+mod daemons;
+mod doctor;
+mod explain;
+mod finding;
+mod gpus;
+mod template;
+mod terminal;
+mod top;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use cli::{Cli, Command};
+use cluster::Cluster;
+
+/// What a shell reports for a program that SIGPIPE ended.
+const CLOSED_PIPE: u8 = 141;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    run().await.unwrap_or_else(|error| {
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+            return CLOSED_PIPE.into();
+        }
+        let _ = writeln!(io::stderr(), "error: {}", terminal::clean(&format!("{error:#}")));
+        ExitCode::FAILURE
+    })
+}
+
+async fn run() -> Result<ExitCode> {
+    if let Some(words) = complete::words_from_kubectl() {
+        terminal::print(&complete::answer(&words).await)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let Cli { command, connection, output } = Cli::parse();
+    let connect = || Cluster::connect(&connection);
+    match command {
+        Command::Top(options) => top::run(&connect().await?, &options, output).await?,
+        Command::Explain { pod } => explain::run(&connect().await?, &pod, output).await?,
+        Command::Template(options) => template::run(&options, connection.namespace.as_deref(), output)?,
+        Command::Doctor { node } => return doctor::run(&connect().await?, node.as_deref(), output).await,
+        Command::Completion { shell } => terminal::print(&complete::script(shell))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,167 @@
+//! Requests to the API server. A refusal is an answer too, since many users may see only a part of the cluster.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use http::{Request, header};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::cli::Connection;
+
+pub const CORE: &str = "/api/v1";
+pub const DRA: &str = "/apis/resource.k8s.io/v1";
+/// How many nodes one command asks through the API server's proxy.
+pub const MAX_PROXIED_NODES: usize = 50;
+/// One dead node must not hold up the report on the others.
+const PROXY_PATIENCE: Duration = Duration::from_secs(5);
+
+pub type Answer<T> = Result<T, Refusal>;
+
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    /// The HTTP status, if there was one.
+    pub code: Option<u16>,
+    pub message: String,
+}
+
+impl Refusal {
+    pub fn is_forbidden(&self) -> bool {
+        self.code == Some(403)
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        self.code == Some(404)
+    }
+
+    /// Says that `action`, such as "list nodes", did not work.
+    pub fn of(&self, action: &str) -> String {
+        if self.is_forbidden() { format!("you may not {action}") } else { format!("cannot {action}: {self}") }
+    }
+}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.message.fmt(formatter)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+/// The part of an object's metadata that is worth decoding thousands of times.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Metadata {
+    pub name: String,
+    pub namespace: String,
+    pub uid: String,
+}
+
+pub struct Cluster {
+    client: Client,
+    server: String,
+    patience: Duration,
+    pub namespace: String,
+}
+
+impl Cluster {
+    pub async fn connect(connection: &Connection) -> Result<Self> {
+        let mut config = configuration(connection).await.map_err(|error| anyhow::anyhow!("{error}"))?;
+        if let Some(user) = &connection.user {
+            config.auth_info.impersonate = Some(user.clone());
+            config.auth_info.impersonate_groups = Some(connection.groups.clone());
+        }
+        // A daemon that is not ready answers 503, and that answer is wanted.
+        config.default_retry = false;
+        Ok(Self {
+            server: config.cluster_url.to_string().trim_end_matches('/').into(),
+            patience: connection.request_timeout,
+            namespace: connection.namespace.clone().unwrap_or_else(|| config.default_namespace.clone()),
+            client: Client::try_from(config).map_err(|error| anyhow::anyhow!("cannot use the kubeconfig: {error}"))?,
+        })
+    }
+
+    /// The path of a collection in the chosen namespace.
+    pub fn namespaced(&self, group: &str, resource: &str) -> String {
+        format!("{group}/namespaces/{}/{resource}", self.namespace)
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Answer<T> {
+        decode(&self.send(Request::get(path), Vec::new(), self.patience).await?)
+    }
+
+    /// `query` holds any selectors.
+    pub async fn list<T: DeserializeOwned>(&self, path: &str, query: &str) -> Answer<Vec<T>> {
+        self.list_as("application/json", path, query).await
+    }
+
+    /// Spares the server from sending whole objects.
+    pub async fn names(&self, path: &str, query: &str) -> Answer<Vec<String>> {
+        #[derive(Deserialize)]
+        struct Named {
+            metadata: Metadata,
+        }
+        let format = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+        Ok(self.list_as(format, path, query).await?.into_iter().map(|it: Named| it.metadata.name).collect())
+    }
+
+    /// What the server would store. It stores nothing.
+    pub async fn dry_run(&self, path: &str, object: &Value) -> Answer<Value> {
+        let request = Request::post(format!("{path}?dryRun=All")).header(header::CONTENT_TYPE, "application/json");
+        decode(&self.send(request, object.to_string().into(), self.patience).await?)
+    }
+
+    /// A page of a pod or a kubelet, through the API server's proxy.
+    pub async fn page(&self, path: &str) -> Answer<String> {
+        self.send(Request::get(path), Vec::new(), self.patience.min(PROXY_PATIENCE)).await
+    }
+
+    /// Version 0 is served from the watch cache, in one piece and without a read of etcd.
+    async fn list_as<T: DeserializeOwned>(&self, format: &str, path: &str, query: &str) -> Answer<Vec<T>> {
+        #[derive(Deserialize)]
+        struct List<T> {
+            items: Option<Vec<T>>,
+        }
+        let request = Request::get(format!("{path}?resourceVersion=0&{query}")).header(header::ACCEPT, format);
+        let list: List<T> = decode(&self.send(request, Vec::new(), self.patience).await?)?;
+        Ok(list.items.unwrap_or_default())
+    }
+
+    async fn send(&self, request: http::request::Builder, body: Vec<u8>, patience: Duration) -> Answer<String> {
+        let unanswered = |message| Refusal { code: None, message };
+        let request = request.body(body).map_err(|error| unanswered(error.to_string()))?;
+        match tokio::time::timeout(patience, self.client.request_text(request)).await {
+            Ok(Ok(text)) => Ok(text),
+            Ok(Err(kube::Error::Api(status))) => Err(Refusal { code: Some(status.code), message: status.message }),
+            Ok(Err(error)) => {
+                Err(unanswered(format!("cannot reach {}: {}", self.server, anyhow::Error::from(error).root_cause())))
+            }
+            Err(_) => Err(unanswered(format!("no answer from {} within {patience:?}", self.server))),
+        }
+    }
+}
+
+pub fn decode<T: DeserializeOwned>(text: &str) -> Answer<T> {
+    serde_json::from_str(text).map_err(|error| Refusal { code: None, message: format!("unreadable answer: {error}") })
+}
+
+/// The query that selects the objects of one node, or else all.
+pub fn on_node(field: &str, node: Option<&str>) -> String {
+    node.map(|node| format!("fieldSelector={field}={node}")).unwrap_or_default()
+}
+
+pub fn kubeconfig(connection: &Connection) -> Result<Kubeconfig> {
+    Ok(connection.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from)?)
+}
+
+async fn configuration(connection: &Connection) -> Result<Config> {
+    let options = KubeConfigOptions { context: connection.context.clone(), ..Default::default() };
+    match kubeconfig(connection) {
+        Ok(file) => Ok(Config::from_custom_kubeconfig(file, &options).await?),
+        Err(error) if connection.kubeconfig.is_some() || connection.context.is_some() => Err(error),
+        Err(error) => Config::incluster().context(error),
+    }
+}

@@ -1,0 +1,143 @@
+//! Whether any node has room for one request.
+
+use std::collections::BTreeMap;
+
+use vramshare_api::Mib;
+
+use crate::finding::{Finding, Level};
+use crate::gpus::Gpu;
+use crate::terminal::count;
+
+pub const TOPIC: &str = "gpu";
+const ASK_THE_DOCTOR: &str = "`kubectl vram doctor` says why.";
+
+#[derive(Clone, Copy)]
+pub struct Want {
+    /// On each GPU. `None` is the whole GPU.
+    pub memory: Option<Mib>,
+    pub count: usize,
+    pub tolerates_taints: bool,
+}
+
+impl std::fmt::Display for Want {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match (self.memory, self.count) {
+            (Some(memory), 1) => write!(formatter, "{memory}"),
+            (Some(memory), count) => write!(formatter, "{memory} on each of {count} GPUs"),
+            (None, 1) => write!(formatter, "a whole GPU"),
+            (None, count) => write!(formatter, "{count} whole GPUs"),
+        }
+    }
+}
+
+impl Want {
+    /// The message goes on from "wants 40Gi; ". Without `has_totals` only what the slices show can be judged.
+    pub fn judge(self, gpus: &[&Gpu], has_totals: bool) -> Finding {
+        if let Some(obstacle) = self.obstacle_in_slices(gpus) {
+            return obstacle;
+        }
+        if !has_totals {
+            return Level::Unknown.of(TOPIC, "what is free is hidden, as you may not list all namespaces' claims.");
+        }
+        let usable: Vec<&Gpu> = gpus.iter().copied().filter(|gpu| self.may_use(gpu)).collect();
+        let mut room: BTreeMap<&str, usize> = BTreeMap::new();
+        for gpu in usable.iter().filter(|gpu| self.has_memory(gpu) && gpu.has_share_left()) {
+            *room.entry(&gpu.node).or_default() += 1;
+        }
+        match room.into_iter().rev().max_by_key(|(_, gpus)| *gpus) {
+            Some((node, gpus)) if gpus >= self.count => Level::Ok.of(TOPIC, format!("there is room on {node}.")),
+            Some((node, gpus)) => Level::Fail
+                .of(TOPIC, format!("the most that one node has with room is {}, on {node}.", count(gpus, "GPU")))
+                .fix("Ask for fewer GPUs or less memory, or wait for pods to end."),
+            None => self.no_room(&usable, gpus),
+        }
+    }
+
+    fn may_use(self, gpu: &Gpu) -> bool {
+        self.tolerates_taints || gpu.taints.is_empty()
+    }
+
+    fn has_memory(self, gpu: &Gpu) -> bool {
+        self.memory.map_or(gpu.shares == 0, |memory| gpu.free() >= Some(memory))
+    }
+
+    fn obstacle_in_slices(self, gpus: &[&Gpu]) -> Option<Finding> {
+        let fail = |message: String, fix: &str| Some(Level::Fail.of(TOPIC, message).fix(fix));
+        let Some(first) = gpus.first() else {
+            return fail("no GPU is published on the nodes that it may use.".into(), ASK_THE_DOCTOR);
+        };
+        if !gpus.iter().any(|gpu| self.may_use(gpu)) {
+            let taints = first.taints.join(", ");
+            return fail(format!("every GPU is tainted, such as on {} with {taints}.", first.node), ASK_THE_DOCTOR);
+        }
+        match (self.memory?, gpus.iter().filter_map(|gpu| gpu.size).max()) {
+            (_, None) => fail(
+                "every GPU is offered only whole.".into(),
+                &format!("Drop the request and limit to take a whole GPU. {ASK_THE_DOCTOR}"),
+            ),
+            (memory, Some(largest)) if memory > largest => fail(
+                format!("the largest GPU has {largest}."),
+                &format!("Ask for at most {largest} on each GPU, and raise count to get several."),
+            ),
+            _ => None,
+        }
+    }
+
+    fn no_room(self, usable: &[&Gpu], all: &[&Gpu]) -> Finding {
+        const WAIT: &str = "wait for pods to end (see `kubectl vram top -A`)";
+        let most_free = usable.iter().rev().filter(|gpu| gpu.has_share_left()).max_by_key(|gpu| gpu.free());
+        let most_free = most_free.and_then(|gpu| Some((&gpu.node, gpu.free().filter(|free| *free > Mib(0))?)));
+        let (mut message, fix) = match (usable.iter().find(|gpu| self.has_memory(gpu)), most_free) {
+            (Some(Gpu { node, shares, .. }), _) => (
+                format!("a GPU on {node} has the memory, but its shares are used up: {shares} taken."),
+                format!("Raise maxSharesPerGpu in the GpuSharingPolicy, or {WAIT}."),
+            ),
+            (None, Some((node, free))) => (
+                format!("the most free on one GPU is {free} on {node}."),
+                format!("Request {free} or less, or {WAIT}."),
+            ),
+            (None, None) => ("every GPU is fully reserved.".into(), format!("Add GPUs, or {WAIT}.")),
+        };
+        if let Some(gpu) = all.iter().find(|gpu| !self.may_use(gpu) && self.has_memory(gpu)) {
+            message += &format!(" A GPU on {} has the memory, but is tainted.", gpu.node);
+        }
+        Level::Fail.of(TOPIC, message).fix(fix)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gpus::tests::h100;
+
+    #[test]
+    fn the_nearest_obstacle_is_named() {
+        let tainted = Gpu { taints: vec!["broken".into()], ..h100("t", 0) };
+        let whole = Gpu { size: None, is_shared: false, shares: 0, max_shares: 1, ..h100("w", 0) };
+        for (gib, count, gpus, expected) in [
+            (Some(40), 1, vec![h100("a", 70), h100("b", 58)], "the most free on one GPU is 22Gi on b."),
+            (Some(22), 1, vec![h100("a", 70), h100("b", 58)], "there is room on b."),
+            (Some(22), 2, vec![h100("a", 8), h100("b", 8)], "with room is 1 GPU, on a."),
+            (Some(22), 2, vec![h100("a", 8), h100("b", 8), h100("b", 8)], "there is room on b."),
+            (Some(90), 1, vec![h100("a", 0)], "the largest GPU has 80Gi."),
+            (Some(8), 1, vec![h100("a", 80)], "every GPU is fully reserved."),
+            (Some(8), 1, vec![Gpu { shares: 48, ..h100("a", 24) }], "shares are used up: 48 taken."),
+            (Some(8), 1, vec![], "no GPU is published on the nodes that it may use."),
+            (Some(8), 1, vec![tainted.clone()], "on t with broken."),
+            (Some(8), 1, vec![tainted, h100("a", 79)], "A GPU on t has the memory, but is tainted."),
+            (Some(8), 1, vec![whole.clone()], "every GPU is offered only whole."),
+            (None, 1, vec![h100("a", 1)], "the most free on one GPU is 79Gi on a."),
+            (None, 1, vec![h100("a", 1), whole], "there is room on w."),
+        ] {
+            let want = Want { memory: gib.map(Mib::gib), count, tolerates_taints: false };
+            let message = want.judge(&Vec::from_iter(&gpus), true).message;
+            assert!(message.ends_with(expected), "{message}");
+        }
+    }
+
+    #[test]
+    fn room_is_not_promised_without_all_claims() {
+        let want = Want { memory: Some(Mib::gib(8)), count: 1, tolerates_taints: false };
+        assert_eq!(want.judge(&[&h100("a", 0)], false).level, Level::Unknown);
+    }
+}
