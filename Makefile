@@ -5,6 +5,7 @@ CDI_CHECK := --manifest-path e2e/cdi-check/Cargo.toml --target-dir $(or $(CARGO_
 SCRIPTS = $(shell git grep -lE '^#!/(usr/)?bin/(env )?(ba)?sh') e2e/env.sh
 # Most of an end-to-end test is waiting, so more run at once than there are cores.
 THREADS ?= 4
+AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/$(TOOLS)", "--root"]'
 
 .PHONY: demo test lint build generate bench gpu-check dist dist-check
 
@@ -16,8 +17,7 @@ test: lint build
 	e2e/tools monitoring
 	$(TOOLS) cargo build $(CDI_CHECK)
 	trap 'e2e/cluster down --all' EXIT; \
-	VRAMSHARE_BUILT=1 $(TOOLS) cargo test --workspace --no-fail-fast \
-		--config 'target."cfg(unix)".runner = ["$(CURDIR)/$(TOOLS)", "--root"]' -- --test-threads $(THREADS) $(TEST)
+	VRAMSHARE_BUILT=1 $(TOOLS) cargo test --workspace --no-fail-fast $(AS_ROOT) -- --test-threads $(THREADS) $(TEST)
 
 lint:
 	e2e/tools lint python sysroot
@@ -42,6 +42,7 @@ bench:
 	VRAMSHARE_BUILD=release e2e/build
 	trap 'e2e/cluster down --all' EXIT; \
 	VRAMSHARE_BUILD=release VRAMSHARE_BUILT=1 $(TOOLS) --root bench $(BENCH)
+	$(TOOLS) cargo bench -p gpu-alloc --bench interposer $(AS_ROOT)
 
 gpu-check:
 	e2e/gpu-check/run

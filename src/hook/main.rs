@@ -1,11 +1,12 @@
 //! `vramshare-hook`, an OCI createRuntime hook. If it fails, the container does not start.
+// Rust's own start-up reads /proc/self/maps, which is a noticeable part of so short a run.
+#![cfg_attr(not(test), no_main)]
 
 mod claim;
 mod environment;
 mod oci;
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use lexopt::prelude::*;
@@ -26,12 +27,14 @@ In a claim's CDI file, limits come from the arguments alone:
   --share index=N,gpu=UUID,request=SIZE,limit=SIZE|none,consumers=N,mode=cgroup|interposer
   --only-mounted       skip the shares of requests that the container does not name";
 
-fn main() -> ExitCode {
+// SAFETY: with `no_main`, nothing else has this name.
+#[cfg_attr(not(test), unsafe(no_mangle))]
+extern "C" fn main() -> libc::c_int {
     match run() {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => 0,
         Err(error) => {
             eprintln!("vramshare: {error:#}");
-            ExitCode::FAILURE
+            1
         }
     }
 }

@@ -57,8 +57,8 @@ pub fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 
 pub fn remove(path: &Path) -> Result<()> {
     // A read-only file system refuses even to remove what is not there.
-    let removed =
-        fs::remove_file(path).or_else(|error| optional(path.symlink_metadata())?.map_or(Ok(()), |_| Err(error)));
+    let removed = optional(fs::remove_file(path)).map(drop);
+    let removed = removed.or_else(|error| optional(path.symlink_metadata())?.map_or(Ok(()), |_| Err(error)));
     removed.with_context(|| format!("cannot remove {}", path.display()))
 }
 

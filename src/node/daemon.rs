@@ -1,15 +1,11 @@
 //! Starts the daemon's parts, and holds what they share.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use futures::stream::{BoxStream, StreamExt};
-use kube::runtime::watcher;
-use kube::{Api, Client, Resource};
-use serde::de::DeserializeOwned;
+use kube::Client;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use vramshare_limits::files;
@@ -24,10 +20,8 @@ use crate::gpus::{self, Inventory};
 use crate::install::Installed;
 use crate::metrics::Metrics;
 use crate::policy::{self, Settings};
-use crate::{http, kubelet, publish, watchdog};
+use crate::{client, http, kubelet, publish, watchdog};
 
-pub const API_TIMEOUT: Duration = Duration::from_secs(10);
-pub const RETRY_PAUSE: Duration = Duration::from_secs(2);
 pub const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Node {
@@ -50,7 +44,7 @@ pub struct Node {
 
 pub async fn run(config: Config, options: RunOptions) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let client = Client::try_default().await.context("cannot make a Kubernetes client")?;
+    let client = client::connect().await.context("cannot make a Kubernetes client")?;
     let events = Events::start(client.clone(), &options.node_name);
     let (book, holds) = Book::new(config.clone(), events.clone());
     let node = Arc::new(Node {
@@ -143,44 +137,6 @@ pub async fn blocking<T: Send + 'static>(action: impl FnOnce() -> Result<T> + Se
     tokio::task::spawn_blocking(action).await?
 }
 
-/// Bounds a request, since a frozen API server keeps connections open.
-pub async fn ask_api<T>(patience: Duration, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    let answer = tokio::time::timeout(patience, request).await;
-    match answer.with_context(|| format!("the API server did not answer within {patience:?}"))? {
-        Err(kube::Error::Api(status)) => anyhow::bail!("the API server says: {}", status.message),
-        answer => answer.context("the API server cannot be reached"),
-    }
-}
-
 pub fn set_if_changed<T: PartialEq>(sender: &watch::Sender<T>, value: T) -> bool {
     sender.send_if_modified(|current| std::mem::replace(current, value) != *current)
-}
-
-/// A watch that outlasts errors.
-pub fn watch_stream<K>(api: Api<K>, fields: &str) -> BoxStream<'static, watcher::Event<K>>
-where
-    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
-{
-    let resource = api.resource_url().to_owned();
-    let events = watcher(api, watcher::Config::default().fields(fields).any_semantic());
-    let pause_after_error = move |event: watcher::Result<_>| {
-        let event = event.inspect_err(|error| tracing::warn!("cannot watch {resource}: {error}")).ok();
-        async move {
-            if event.is_none() {
-                tokio::time::sleep(RETRY_PAUSE).await;
-            }
-            event
-        }
-    };
-    events.filter_map(pause_after_error).boxed()
-}
-
-/// Makes a write. `None` means that it is worth trying again; otherwise the API server has accepted or refused it.
-pub async fn write_api<T>(
-    request: impl Future<Output = kube::Result<T>>,
-) -> Option<Result<T, Box<kube::core::Status>>> {
-    match tokio::time::timeout(API_TIMEOUT, request).await.ok()? {
-        Err(kube::Error::Api(refusal)) if refusal.code < 500 && refusal.code != 429 => Some(Err(refusal)),
-        answer => answer.ok().map(Ok),
-    }
 }

@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use vramshare_api::DRIVER;
 use vramshare_api::report::Reason;
 
-use crate::daemon::{RETRY_PAUSE, write_api};
+use crate::client::{RETRY_PAUSE, write_api};
 
 /// Past this many unsent Events, further ones are only logged.
 const BACKLOG: usize = 256;

@@ -2,6 +2,7 @@
 
 mod cdi;
 mod claims;
+mod client;
 mod config;
 mod daemon;
 mod events;

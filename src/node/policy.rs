@@ -14,8 +14,9 @@ use vramshare_api::policy::{Enforcement, GpuSharingPolicy, GpuSharingPolicySpec 
 use vramshare_api::report::Reason;
 use vramshare_limits::files::{self, Sync};
 
+use crate::client::watch_stream;
 use crate::config::{Config, RunOptions};
-use crate::daemon::{blocking, set_if_changed, watch_stream};
+use crate::daemon::{blocking, set_if_changed};
 use crate::events::Events;
 
 #[derive(Clone, Debug, PartialEq)]

@@ -13,7 +13,8 @@ use kube::{Api, ResourceExt};
 use vramshare_api::report::Reason;
 use vramshare_api::{DRIVER, Mode};
 
-use crate::daemon::{API_TIMEOUT, Node, RETRY_PAUSE, watch_stream};
+use crate::client::{API_TIMEOUT, RETRY_PAUSE, watch_stream};
+use crate::daemon::Node;
 use crate::gpus::Discovery;
 use crate::offer::Offer;
 use crate::slice;

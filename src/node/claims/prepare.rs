@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimConsumerReference};
 use kube::Api;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{Instant, sleep, timeout_at};
 use vramshare_api::kubelet::dra::Claim;
 use vramshare_api::report::Reason;
@@ -18,7 +19,8 @@ use super::outputs::{self, World};
 use super::plan::{self, NotYet};
 use super::record::Record;
 use super::spec;
-use crate::daemon::{API_TIMEOUT, LOCK_PATIENCE, Node, ask_api, blocking};
+use crate::client::{API_TIMEOUT, ask_api};
+use crate::daemon::{LOCK_PATIENCE, Node, blocking};
 
 /// The kubelet gives a call 45 seconds, and tries again only after a minute.
 const WAIT_TO_FIT: Duration = Duration::from_secs(30);
@@ -26,6 +28,9 @@ const WAIT_IN_ALL: Duration = Duration::from_secs(42);
 /// A claim that has a record can do without the API server.
 const API_TIMEOUT_WITH_RECORD: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(200);
+
+/// Each request in flight needs a connection, and a TLS handshake takes longer than waiting for one.
+static FETCHES: Semaphore = Semaphore::const_new(8);
 
 pub struct Prepared {
     pub record: Arc<Record>,
@@ -75,14 +80,27 @@ pub async fn prepare(node: &Arc<Node>, wanted: &Claim) -> Result<Prepared> {
 
 /// Needs neither the API server nor NVML, and succeeds for claims that it does not know.
 pub async fn unprepare(node: &Arc<Node>, uid: String) -> Result<()> {
-    node.with_book(move |book, world| release(book, world, &uid)).await
+    let (removed, is_removed) = oneshot::channel();
+    let work = node.with_book(move |book, world| {
+        let record = book.remove(&uid)?;
+        // The kubelet need not wait while the memory is offered to borrowers.
+        let _ = removed.send(());
+        lend_again(book, world, record);
+        Ok(())
+    });
+    tokio::select! { Ok(()) = is_removed => Ok(()), outcome = work => outcome }
 }
 
 pub fn release(book: &mut Book, world: &World, uid: &str) -> Result<()> {
-    if let Some(Err(error)) = book.remove(uid)?.map(|record| outputs::write_terms(book, world, &record)) {
-        tracing::warn!(uid, "the claim's memory cannot be lent yet: {error:#}");
+    book.remove(uid).map(|record| lend_again(book, world, record))
+}
+
+fn lend_again(book: &Book, world: &World, ended: Option<Arc<Record>>) {
+    if let Some(record) = ended
+        && let Err(error) = outputs::write_terms(book, world, &record)
+    {
+        tracing::warn!(claim = record.full_name(), "the claim's memory cannot be lent yet: {error:#}");
     }
-    Ok(())
 }
 
 /// Names go into paths and URLs.
@@ -105,7 +123,11 @@ pub async fn fetch_by_uid(
     patience: Duration,
 ) -> Result<Option<ResourceClaim>> {
     let api = Api::<ResourceClaim>::namespaced(node.client.clone(), namespace);
-    Ok(ask_api(patience, api.get_opt(name)).await?.filter(|claim| claim.metadata.uid.as_deref() == Some(uid)))
+    let get = async {
+        let _turn = FETCHES.acquire().await;
+        api.get_opt(name).await
+    };
+    Ok(ask_api(patience, get).await?.filter(|claim| claim.metadata.uid.as_deref() == Some(uid)))
 }
 
 fn admit(book: &mut Book, world: &World, uid: &str, fetched: &Result<ResourceClaim>) -> Result<Admitted> {

@@ -15,7 +15,8 @@ use vramshare_api::{DRIVER, device_name};
 use super::outputs::World;
 use super::record::Record;
 use super::spec;
-use crate::daemon::{API_TIMEOUT, Node, write_api};
+use crate::client::{API_TIMEOUT, write_api};
+use crate::daemon::Node;
 
 /// Keeps these writes away from the start of the pod, and spares them for claims that end at once.
 const DELAY: Duration = Duration::from_secs(1);

@@ -13,7 +13,8 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::record::Record;
 use super::{plan, prepare};
-use crate::daemon::{API_TIMEOUT, Node, RETRY_PAUSE, ask_api, blocking};
+use crate::client::{API_TIMEOUT, RETRY_PAUSE, ask_api};
+use crate::daemon::{Node, blocking};
 use crate::watchdog::marked;
 
 const SWEEP_EVERY: Duration = Duration::from_secs(3600);
