@@ -36,6 +36,8 @@ pub struct Node {
     pub holds: watch::Receiver<Holds>,
     pub book: Arc<tokio::sync::Mutex<Book>>,
     pub sweeps: claims::sweep::Requests,
+    /// Whether the kubelet has accepted this daemon.
+    pub is_registered: watch::Sender<bool>,
     /// The watchdog's latest, by GPU.
     pub readings: Mutex<HashMap<String, watchdog::Reading>>,
     /// Why the daemon is not ready, by topic.
@@ -58,6 +60,7 @@ pub async fn run(config: Config, options: RunOptions) -> Result<()> {
         book: Arc::new(book.into()),
         metrics: Metrics::default(),
         sweeps: Default::default(),
+        is_registered: Default::default(),
         readings: Default::default(),
         problems: Default::default(),
         config,

@@ -44,6 +44,7 @@ pub async fn run(node: Arc<Node>) {
     let api = Api::<ResourceSlice>::all(node.client.clone());
     let mut slices = watch_stream(api.clone(), &selector);
     let (mut inventory, mut settings, mut holds) = (node.inventory.clone(), node.settings.clone(), node.holds.clone());
+    let mut is_registered = node.is_registered.subscribe();
     let mut publisher = Publisher { node, api, selector, served: None, published: None, announced: BTreeMap::new() };
     let mut has_listed = false;
     loop {
@@ -57,6 +58,7 @@ pub async fn run(node: Arc<Node>) {
             _ = inventory.changed() => {}
             _ = settings.changed() => {}
             _ = holds.changed() => {}
+            _ = is_registered.changed() => publisher.published = None,
             () = tokio::time::sleep(RETRY_PAUSE), if outcome.is_err() => {}
             Some(event) = slices.next() => match event {
                 // A watch that starts again suggests a restarted API server, perhaps with other gates.
@@ -103,7 +105,8 @@ impl Publisher {
             Some((Reason::GpuRecovered, "the NVIDIA driver works".into())),
         );
         let Some(found) = found else { return Ok(()) };
-        let stored = self.write(self.slice(slice::devices(&found, &offers, served.taints), Some(node_uid))).await?;
+        let devices = slice::devices(&found, &offers, served.taints, *self.node.is_registered.borrow());
+        let stored = self.write(self.slice(devices, Some(node_uid))).await?;
         self.announce(&found, &offers);
         self.published = Some((found, offers, stored));
         Ok(())

@@ -15,12 +15,16 @@ const MAX_DEVICES: usize = 128;
 const MAX_DEVICES_WITH_TAINTS: usize = 64;
 const MAX_ATTRIBUTE_BYTES: usize = 64;
 
-/// `offers` are in the order of the GPUs. A GPU that cannot be tainted is withdrawn.
-pub fn devices(found: &Discovery, offers: &[Offer], taints_are_served: bool) -> Vec<Device> {
+/// `offers` are in the order of the GPUs. A GPU that takes no claims is tainted, or else withdrawn.
+pub fn devices(found: &Discovery, offers: &[Offer], taints_are_served: bool, is_registered: bool) -> Vec<Device> {
     let can_taint = taints_are_served && offers.len() <= MAX_DEVICES_WITH_TAINTS;
+    // A pod that reaches the kubelet before our registration does waits a minute for its second try.
+    let takes_claims = |offer: &Offer| is_registered && offer.fault.is_none();
     let offered =
-        found.gpus.iter().zip(offers).filter(|(_, offer)| !offer.is_excluded && (can_taint || offer.fault.is_none()));
-    offered.take(MAX_DEVICES).map(|(gpu, offer)| device(found, gpu, offer)).collect()
+        found.gpus.iter().zip(offers).filter(|(_, offer)| !offer.is_excluded && (can_taint || takes_claims(offer)));
+    let device =
+        |(gpu, offer)| Device { taints: (!takes_claims(offer)).then(|| vec![taint()]), ..device(found, gpu, offer) };
+    offered.take(MAX_DEVICES).map(device).collect()
 }
 
 pub fn taint() -> DeviceTaint {
@@ -40,7 +44,6 @@ fn device(found: &Discovery, gpu: &Gpu, offer: &Offer) -> Device {
         capacity: shared_capacity
             .map(|memory| capacities(memory, offer))
             .or_else(|| instance_size.map(instance_capacity)),
-        taints: offer.fault.as_ref().map(|_| vec![taint()]),
         ..Default::default()
     }
 }

@@ -120,6 +120,7 @@ impl Registration for Registrar {
         let outcome =
             plugin_registered.then_some(()).ok_or_else(|| anyhow!("the kubelet refused the registration: {error}"));
         self.node.report(TOPIC, &outcome);
+        self.node.is_registered.send_replace(plugin_registered);
         Ok(Response::new(RegistrationStatusResponse {}))
     }
 }

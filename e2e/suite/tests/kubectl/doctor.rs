@@ -72,7 +72,7 @@ fn the_doctor_finds_closed_gates() {
         "fail gates DRAConsumableCapacity is off in the API server",
         "--feature-gates=DRAConsumableCapacity=true",
         "DRADeviceTaints is off",
-        "unknown admission",
+        "warn admission MutatingAdmissionPolicy is not served",
         "is off in the kubelet",
     ];
     says(&node, "doctor", &closed).failure();

@@ -124,7 +124,11 @@ fn churn(profile: &str, overhead: u64) {
     let setting = |name, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
     let node = Node::up(profile);
     set_daemon_present(&node, false);
-    node.service("start", "daemon");
+    let start_daemon = || {
+        node.service("start", "daemon");
+        eventually("the kubelet has found the daemon", || node.daemon_page("/livez") == "ok\n");
+    };
+    start_daemon();
     let random = fastrand::Rng::with_seed(setting("VRAMSHARE_SEED", 5));
     let mut churn = Churn { node: &node, random, overhead, tenants: Vec::new(), counts: [0; 4] };
     for _ in 0..setting("VRAMSHARE_STEPS", 500) {
@@ -135,8 +139,7 @@ fn churn(profile: &str, overhead: u64) {
             8..10 => {
                 node.service("stop", "daemon");
                 (0..3).for_each(|_| churn.allocate());
-                node.service("start", "daemon");
-                eventually("the kubelet has found the daemon", || node.daemon_page("/livez") == "ok\n");
+                start_daemon();
             }
             10..30 => {
                 let index = churn.random.usize(..churn.tenants.len());

@@ -54,6 +54,23 @@ fn pods_keep_their_limits_through_a_kubelet_restart_and_a_reboot() {
 }
 
 #[test]
+fn no_pod_is_placed_before_the_kubelet_knows_the_driver() {
+    let node = Node::up("h100");
+    set_daemon_present(&node, false);
+    node.sh("kubectl delete resourceslices --all");
+    node.submit("early", json!({"limit": "4Gi"}));
+    node.service("freeze", "kubelet");
+    node.service("start", "daemon");
+    node.wait_for_device("/taints/0/key", vramshare_api::TAINT);
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    assert_eq!(node.get(&format!("{PODS}/early"))["spec"]["nodeName"], Value::Null);
+
+    node.service("thaw", "kubelet");
+    node.wait_until_running("early");
+    assert!(!node.events("early").iter().any(|event| event.contains("FailedPrepare")));
+}
+
+#[test]
 fn an_upgrade_fails_no_pod_and_rewrites_no_file_in_use() {
     let node = Node::up("h100-r580");
     node.run("survivor", json!({"limit": "4Gi"}));
