@@ -55,7 +55,7 @@ def main() -> None:
         try:
             assert workload.stdout and b"granted" in workload.stdout.readline()
             assert get_limits(cgroup) == (2 * GIB, 4 * GIB, 3 * GIB)
-            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(device)
+            processes = pynvml.nvmlDeviceGetComputeRunningProcesses_v2(device)
             assert [(process.pid, process.usedGpuMemory) for process in processes] == [(workload.pid, 3 * GIB)]
         finally:
             workload.kill()

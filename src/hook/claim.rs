@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use vramshare_api::Mode;
 use vramshare_limits::account::Account;
 use vramshare_limits::cgroup::Cgroup;
-use vramshare_limits::holder::{Container, InterposerFiles, Limiter, Part};
+use vramshare_limits::holder::{Container, Holder, InterposerFiles, Limiter, Part};
 use vramshare_limits::nvml::Nvml;
 use vramshare_limits::share::{self, Share};
 
@@ -47,13 +47,18 @@ impl Claim {
                     &state.bundle.join(&config.root.path),
                 )?)
             } else {
-                // Not under the lock, where containers that start together would wait for one another.
-                nvml.warm_up(&share.gpu)?;
                 Limiter::Cgroup
             };
             let part = Part::of(&self.uid, share, limiter);
 
             let account = Account::new(&self.run_directory, &share.gpu);
+            // NVML starts before the lock is taken, or containers that start together would wait for one another.
+            if part.limiter == Limiter::Cgroup {
+                nvml.warm_up(&share.gpu)?;
+            } else if part.limit != Some(part.request) || account.holders()?.running.iter().any(Holder::may_borrow) {
+                // Ceilings can be divided without a reading of use, only less generously.
+                let _ = nvml.warm_up(&share.gpu);
+            }
             // The hook's own timeout ends the wait.
             let mut account = account.lock(nvml, Duration::MAX)?;
             check_room(share, &account.fellow_consumers(&cgroup, &part))?;

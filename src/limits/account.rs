@@ -231,8 +231,18 @@ impl Locked<'_> {
         self.settle_by_use(None)
     }
 
+    /// Where the driver refused to lower a ceiling, the holder counts as using all that it could still take back.
     fn read_use(&self) -> Result<Vec<Mib>> {
-        Ok(Meter::default().read(self.nvml, &self.account.gpu, self.terms.size, &self.holders.running)?.by_holder)
+        let (gpu, holders) = (&self.account.gpu, &self.holders.running);
+        let mut used = Meter::default().read(self.nvml, gpu, self.terms.size, holders)?.by_holder;
+        for (holder, used) in holders.iter().zip(&mut used) {
+            let is_recalled = |limits: &Limits| limits.hard.is_some_and(|ceiling| ceiling < holder.allowed);
+            if let Some(limits) = holder.limits.filter(|limits| is_recalled(limits) && holder.cgroup.is_alive()) {
+                let in_force = holder.enforce(self.nvml, gpu, limits)?;
+                *used = in_force.filter(|hard| Some(*hard) > limits.hard).unwrap_or_default().max(*used);
+            }
+        }
+        Ok(used)
     }
 
     /// Drops come before rises, so that the ceilings in force never add up to more than the GPU.
@@ -265,7 +275,7 @@ impl Locked<'_> {
         for (position, limits, is_new) in changed {
             let result = self.holders.running[position].enforce(self.nvml, &self.account.gpu, limits);
             if is_new {
-                outcome = outcome.and(result);
+                outcome = outcome.and(result.map(drop));
             }
         }
         outcome

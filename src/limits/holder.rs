@@ -104,34 +104,41 @@ impl Holder {
         })
     }
 
-    /// Puts limits in force and reads them back.
-    pub fn enforce(&self, nvml: &Nvml, gpu: &str, limits: Limits) -> Result<()> {
+    /// Puts limits in force and reads them back. Gives the hard limit that then holds, which can be a higher one.
+    pub fn enforce(&self, nvml: &Nvml, gpu: &str, limits: Limits) -> Result<Option<Mib>> {
         self.interposer_files().try_for_each(|files| files.set_ceiling(limits))?;
         if !self.is_limited_by_cgroup() {
-            return Ok(());
+            return Ok(limits.hard);
         }
-        let cgroup = &self.cgroup.path;
-        nvml.set_limits(gpu, cgroup, limits).or_else(|error| match nvml.limits(gpu, cgroup) {
+        let set = |hard| nvml.set_limits(gpu, &self.cgroup.path, Limits { hard, ..limits }).map(|()| hard);
+        set(limits.hard).or_else(|error| match nvml.limits(gpu, &self.cgroup.path) {
             // A driver may refuse a limit below current use. Then the container at least stops growing.
-            Ok((old, used)) if limits.hard.is_some_and(|hard| used > hard) => nvml
-                .set_limits(gpu, cgroup, Limits { hard: Some(used), ..limits })
-                .or_else(|error| if old.hard.is_some_and(|hard| hard <= used) { Ok(()) } else { Err(error) }),
+            Ok((old, used)) if limits.hard.is_some_and(|hard| used > hard) => {
+                set(Some(used)).or_else(|error| old.hard.filter(|hard| *hard <= used).map(Some).ok_or(error))
+            }
             _ => Err(error),
         })
     }
 
-    /// NVML counts some of the driver's own memory for each process, which no limit charges as it grows. This says
-    /// whether that explains a use above what was allowed.
-    pub fn has_obeyed(&self, nvml: &Nvml, gpu: &str, used: Mib, processes: u64) -> Result<bool> {
-        if used > self.allowed + Mib::ceil(layout::PROCESS_OVERHEAD * processes) {
-            return Ok(false);
+    /// The part of the use in NVML's process list that counts against a cgroup's limit. The list also has some of the
+    /// driver's own memory for each process.
+    pub fn charged(&self, nvml: &Nvml, gpu: &str, listed: Mib, processes: u64) -> Result<Mib> {
+        if !self.is_limited_by_cgroup() || listed <= self.request() {
+            return Ok(listed);
         }
-        if self.is_limited_by_cgroup() {
-            let (limits, charged) = nvml.limits(gpu, &self.cgroup.path)?;
-            return Ok(limits.hard.is_some() && charged <= self.allowed);
+        match nvml.limits(gpu, &self.cgroup.path) {
+            Ok((_, charged)) if listed <= charged + overhead(processes) => Ok(charged.min(listed)),
+            Err(error) if self.cgroup.is_alive() => Err(error),
+            _ => Ok(listed),
         }
-        // The interposer takes that memory out of the limit beforehand, so only a lower ceiling can be passed.
-        Ok(self.interposer_files().next().is_some() && self.limit().is_none_or(|limit| used <= limit))
+    }
+
+    /// Whether the driver's own memory explains a use above what was allowed. The interposer takes that memory out of
+    /// the limit beforehand, so only a lower ceiling can be passed.
+    pub fn has_obeyed_the_interposer(&self, used: Mib, processes: u64) -> bool {
+        self.interposer_files().next().is_some()
+            && used <= self.allowed + overhead(processes)
+            && self.limit().is_none_or(|limit| used <= limit)
     }
 
     /// The limits as the driver or the library has them; `None` where neither limits the container.
@@ -142,6 +149,10 @@ impl Holder {
         let read = |files: &InterposerFiles| Ok(Limits { hard: files.ceiling()?, ..self.limits.unwrap_or_default() });
         self.interposer_files().last().map(read).transpose()
     }
+}
+
+fn overhead(processes: u64) -> Mib {
+    Mib::ceil(layout::PROCESS_OVERHEAD * processes)
 }
 
 /// A container's limit file and ledger in a claim's directory for one GPU.

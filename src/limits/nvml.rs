@@ -64,7 +64,7 @@ struct RawLimits {
     used: u64,
 }
 
-/// `nvmlProcessInfo_t`.
+/// `nvmlProcessInfo_v2_t`.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 struct RawProcess {
@@ -128,7 +128,8 @@ impl Nvml {
     pub fn processes(&self, gpu: &str) -> Result<Vec<(u32, u64)>> {
         let (library, device) = (self.library()?, self.device(gpu)?);
         let mut all = Vec::new();
-        for name in [c"nvmlDeviceGetComputeRunningProcesses_v3", c"nvmlDeviceGetGraphicsRunningProcesses_v3"] {
+        // The `_v3` calls have a larger structure in early r535 drivers, and are missing from 535.98.
+        for name in [c"nvmlDeviceGetComputeRunningProcesses_v2", c"nvmlDeviceGetGraphicsRunningProcesses_v2"] {
             let list: unsafe extern "C" fn(Device, *mut c_uint, *mut RawProcess) -> c_uint = symbol(library, name)?;
             let mut processes = vec![RawProcess::default(); 128];
             let count = loop {

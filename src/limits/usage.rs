@@ -52,11 +52,8 @@ impl Meter {
             }
             self.cgroups.insert(pid, cgroup);
         }
-        Ok(Usage {
-            total,
-            by_holder: bytes_by_holder.into_iter().map(Mib::ceil).collect(),
-            processes: counts,
-            new_strangers,
-        })
+        let listed = holders.iter().zip(bytes_by_holder).zip(&counts);
+        let charged = listed.map(|((holder, bytes), &count)| holder.charged(nvml, gpu, Mib::ceil(bytes), count));
+        Ok(Usage { total, by_holder: charged.collect::<Result<_>>()?, processes: counts, new_strangers })
     }
 }

@@ -90,7 +90,7 @@ pub unsafe extern "C" fn nvmlDeviceGetMemoryLimits_v1(device: Device, output: Op
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
+pub unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v2(
     device: Device,
     count: &mut c_uint,
     output: *mut Process,
@@ -109,7 +109,7 @@ pub unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn nvmlDeviceGetGraphicsRunningProcesses_v3(
+pub extern "C" fn nvmlDeviceGetGraphicsRunningProcesses_v2(
     device: Device,
     count: Option<&mut c_uint>,
     _: *mut Process,

@@ -258,9 +258,7 @@ impl Watchdog {
             return Ok(());
         };
         let (holder, used) = (&holders[position], usage.by_holder[position]);
-        if cause == Cause::Bypass
-            && holder.has_obeyed(&self.nvml, &self.account.gpu, used, usage.processes[position])?
-        {
+        if cause == Cause::Bypass && holder.has_obeyed_the_interposer(used, usage.processes[position]) {
             return Ok(());
         }
         holder.cgroup.kill()?;

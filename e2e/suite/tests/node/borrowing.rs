@@ -64,6 +64,30 @@ fn a_reservation_takes_memory_back_from_a_borrower_only_if_it_must() {
 }
 
 #[test]
+fn a_recall_ends_with_the_ceiling_in_force_and_counts_only_charged_memory() {
+    let node = Node::up("h100");
+    node.configure(|machine| (machine.refuses_limit_below_use, machine.uncharged_per_process) = (true, 200 << 20));
+    node.run("borrower", json!({"request": "10Gi"}));
+    let mut borrower = node.workload("borrower", &[]).holding("10Gi").holding("50Gi");
+    let (rest, cgroup) = (node.allocate_share("rest", &node.gpu(0), "70Gi"), node.cgroup("borrower").unwrap());
+    let plugin = node.plugin();
+    let give_back = async {
+        while node.cgroup_limits(&cgroup, 0) != "10Gi/60Gi" {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        assert_eq!(borrower.ask("free"), "freed");
+    };
+    let recall =
+        async { tokio::time::timeout(e2e::PATIENCE, async { tokio::join!(plugin.prepare(&rest), give_back) }).await };
+    node.runtime.block_on(recall).unwrap().0.unwrap();
+    assert_eq!(borrower.ask("alloc 1Gi"), "out of memory");
+    assert_undisturbed(&node, "borrower");
+    drop(borrower);
+    node.unprepare(&rest).unwrap();
+    node.end_all();
+}
+
+#[test]
 fn idle_memory_is_lent_and_taken_back_under_pressure() {
     let node = Node::up("h100");
     node.run("owner", json!({"limit": "40Gi"}));
@@ -99,7 +123,11 @@ fn the_watchdog_mends_drift_and_stops_only_on_sound_readings() {
         let cgroup = node.cgroup_for_driver(&cgroup).unwrap();
         node.driver::<()>(&Call::SetLimits { gpu: gpu.clone(), cgroup, soft: 0, hard: u64::MAX }).unwrap();
     };
+    set_daemon_present(&node, false);
     lift();
+    let mismatches = node.try_sh("vramshare inspect --driver-root /run/nvidia/driver", "").failure();
+    assert_contains(&mismatches, "1 mismatch");
+    set_daemon_present(&node, true);
     node.wait_for_limits("job", "8Gi/8Gi");
     eventually("it is counted", || node.daemon_page("/metrics").contains(r#"{action="limit_reset"} 1"#));
 
