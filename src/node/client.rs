@@ -22,6 +22,10 @@ pub async fn connect() -> Result<Client> {
     let (config, mut tcp) = (Config::infer().await?, HttpConnector::new());
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
+    // A watch on a connection that died silently would hold the kill switch back for minutes.
+    tcp.set_keepalive(Some(API_TIMEOUT));
+    tcp.set_keepalive_interval(Some(RETRY_PAUSE));
+    tcp.set_keepalive_retries(Some(5));
     tcp.set_connect_timeout(Some(API_TIMEOUT));
     let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())

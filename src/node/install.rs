@@ -52,6 +52,7 @@ impl Installed {
 
     pub fn is_complete(&self) -> bool {
         [&self.hook, &self.library, &self.preload].iter().all(|path| path.exists())
+            && (self.toolkit_hook.exists() || find_program(TOOLKIT_HOOK).is_none())
     }
 
     /// For when no claim can name the library of another release.

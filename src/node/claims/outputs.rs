@@ -99,7 +99,7 @@ fn refresh(book: &mut Book, world: &World) -> Result<()> {
         known.is_none() || Stamp::of(&world.node.config.claim_cdi_file(&record.uid)).as_ref() != known
     };
     for record in book.records().filter(is_stale).cloned().collect::<Vec<_>>() {
-        if let Some(spec) = spec::claim_spec(&record, world).ok().or_else(|| spec::switched_off(&record, world)) {
+        if let Some(spec) = spec::claim_spec(&record, world).ok().or_else(|| spec::switched(&record, world)) {
             outcome = outcome.and(write_claim_spec(book, world, &record, &spec));
         }
     }
@@ -126,7 +126,14 @@ fn terms(book: &Book, world: &World, account: &Account) -> Option<Terms> {
     let floor = (!book.unreadable.is_empty()).then(|| account.terms().ok()).flatten().map(|terms| terms.reserved);
     let reserved = hold.reserved.max(floor.unwrap_or_default());
     match world.inventory.gpu(&account.gpu) {
-        Some(gpu) => Some(Offer::new(gpu, &world.policy, hold, true).terms(&world.policy, reserved)),
+        Some(gpu) => {
+            let mut terms = Offer::new(gpu, &world.policy, hold, true).terms(&world.policy, reserved);
+            // A lowered `memoryOverride` shrinks the capacity, but takes nothing from running containers.
+            if gpu.usable.is_none() && account.holders().is_ok_and(|holders| !holders.running.is_empty()) {
+                terms.size = account.terms().map_or(terms.size, |old| old.size.max(terms.size));
+            }
+            Some(terms)
+        }
         None => {
             Some(Terms { reserved, enforced: world.policy.enforcement != Enforcement::Off, ..account.terms().ok()? })
         }

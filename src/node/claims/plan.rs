@@ -56,7 +56,9 @@ fn grant(allocated: &Allocated, node: &str, min_request: Mib) -> Result<Grant> {
         None if result.share_id.is_some() => bail!("the scheduler gave it a share and reserved no memory"),
         None => Access::Exclusive,
     };
-    let has_budget = access != Access::Admin && !allocated.is_whole();
+    // A capacity only picks a MIG instance by its size.
+    let is_instance = result.device.starts_with("mig-") && allocated.config == Default::default();
+    let has_budget = access != Access::Admin && !allocated.is_whole() && !is_instance;
     Ok(Grant {
         request_name: claim::parent(&result.request).into(),
         gpu: device_uuid(&result.device),

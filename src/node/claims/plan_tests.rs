@@ -34,6 +34,12 @@ fn outcome(claim: &ResourceClaim) -> String {
 }
 
 #[test]
+fn a_capacity_sets_no_limit_on_a_mig_instance() {
+    let on_a_gpu = json!(claim(None, Some("9Gi"), None, None)).to_string();
+    assert_eq!(outcome(&serde_json::from_str(&on_a_gpu.replace("gpu-a", "mig-a")).unwrap()), "whole");
+}
+
+#[test]
 fn the_claim_table() {
     let whole = Some("80Gi");
     for (consumed, capacity, own, of_class, expected) in [

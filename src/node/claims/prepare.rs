@@ -32,12 +32,6 @@ const POLL: Duration = Duration::from_millis(200);
 /// Each request in flight needs a connection, and a TLS handshake takes longer than waiting for one.
 static FETCHES: Semaphore = Semaphore::const_new(8);
 
-pub struct Prepared {
-    pub record: Arc<Record>,
-    /// The names of the pods that the claim is reserved for, where the API server told them.
-    pub pods: Vec<String>,
-}
-
 struct Admitted {
     record: Arc<Record>,
     is_new: bool,
@@ -45,7 +39,8 @@ struct Admitted {
     contested: Vec<Account>,
 }
 
-pub async fn prepare(node: &Arc<Node>, wanted: &Claim) -> Result<Prepared> {
+/// Fills in `pod_names` as soon as the API server has told them, so that a failure can name them too.
+pub async fn prepare(node: &Arc<Node>, wanted: &Claim, pod_names: &mut Vec<String>) -> Result<Arc<Record>> {
     let start = Instant::now();
     ensure!(
         [&wanted.uid, &wanted.namespace, &wanted.name].into_iter().all(|it| is_name(it)),
@@ -55,6 +50,7 @@ pub async fn prepare(node: &Arc<Node>, wanted: &Claim) -> Result<Prepared> {
         Ok(claim) => Ok(claim.context("the claim has been deleted")?),
         Err(error) => Err(error),
     });
+    pod_names.extend(fetched.iter().flat_map(pods).map(|pod| pod.name.clone()));
 
     let (mut holds, mut inventory) = (node.holds.clone(), node.inventory.clone());
     let admitted = loop {
@@ -75,7 +71,7 @@ pub async fn prepare(node: &Arc<Node>, wanted: &Claim) -> Result<Prepared> {
     if !admitted.contested.is_empty() {
         wait_for_borrowers(node, &wanted.uid, admitted.contested, start + WAIT_IN_ALL).await?;
     }
-    Ok(Prepared { record: admitted.record, pods: fetched.iter().flat_map(pods).map(|pod| pod.name.clone()).collect() })
+    Ok(admitted.record)
 }
 
 /// Needs neither the API server nor NVML, and succeeds for claims that it does not know.

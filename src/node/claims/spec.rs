@@ -80,15 +80,21 @@ pub fn claim_spec(record: &Record, world: &World) -> Result<Spec> {
     Ok(Spec::new(format!("{DRIVER}/claim"), annotations, devices, Edits { hooks, ..Edits::default() }))
 }
 
-/// The file of a claim whose GPU is unknown cannot be made anew, but the kill switch must reach it all the same.
-pub fn switched_off(record: &Record, world: &World) -> Option<Spec> {
-    let (config, is_off) = (&world.node.config, world.policy.enforcement == Enforcement::Off);
-    let json = is_off.then(|| std::fs::read(config.claim_cdi_file(&record.uid)))?.ok()?;
-    let mut spec: Spec = serde_json::from_slice(&json).ok()?;
-    spec.container_edits.hooks.clear();
+/// The file of a claim whose GPU is unknown cannot be made anew, but it must follow the kill switch both ways. It gets
+/// the cgroup hook back, which sets the limit or refuses to start the container.
+pub fn switched(record: &Record, world: &World) -> Option<Spec> {
+    let config = &world.node.config;
+    let mut spec: Spec = serde_json::from_slice(&std::fs::read(config.claim_cdi_file(&record.uid)).ok()?).ok()?;
+    let mode = if world.policy.enforcement == Enforcement::Off { Mode::Off } else { Mode::Cgroup };
+    let shares: Vec<Share> = record.grants.iter().zip(0..).filter_map(|(it, index)| it.share(index, mode)).collect();
+    let hooks = &mut spec.container_edits.hooks;
+    if shares.is_empty() || mode.enforces() != hooks.is_empty() {
+        return None;
+    }
+    *hooks = mode.enforces().then(|| hook(record, &shares, world)).into_iter().collect();
     for device in &mut spec.devices {
         device.container_edits.mounts.retain(|mount| !mount.host_path.starts_with(config.plugin_dir()));
-        device.annotations.insert("vramshare.io/enforcement".into(), Mode::Off.to_string());
+        device.annotations.insert("vramshare.io/enforcement".into(), mode.to_string());
     }
     Some(spec)
 }

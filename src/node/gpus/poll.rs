@@ -1,7 +1,6 @@
 //! Keeps the inventory current, from a thread of its own, since any NVML call can hang.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -160,13 +159,8 @@ impl Poller {
         }
         self.add_lost(&mut found);
         ensure!(!found.gpus.is_empty(), "NVML reports no usable GPU");
-        let edits = match self.toolkit.edits(&found) {
-            // The toolkit gives up on all GPUs when one is lost, and the others still work.
-            Err(_) if found.unreachable > 0 && self.inventory.borrow().edits.covers(&reachable) => {
-                Arc::clone(&self.inventory.borrow().edits)
-            }
-            edits => edits?,
-        };
+        let edits =
+            if reachable.is_empty() { self.inventory.borrow().edits.clone() } else { self.toolkit.edits(&found)? };
         let problem = reachable.is_empty().then(|| "NVML reaches none of the GPUs".into());
         publish(&self.inventory, Inventory { is_known: true, problem, found, edits });
         Ok(reachable)

@@ -23,12 +23,6 @@ pub struct DriverEdits {
     pub by_gpu: BTreeMap<String, Edits>,
 }
 
-impl DriverEdits {
-    pub fn covers(&self, gpus: &[Gpu]) -> bool {
-        gpus.iter().all(|gpu| gpu.fault == Some(Fault::Lost) || self.by_gpu.contains_key(&gpu.uuid))
-    }
-}
-
 pub struct Toolkit {
     config: Config,
     spec_file: Option<PathBuf>,
@@ -69,7 +63,7 @@ impl Toolkit {
             Some(path) => {
                 std::fs::read(path).with_context(|| format!("cannot read the driver spec {}", path.display()))?
             }
-            None => self.generate()?,
+            None => self.generate(found)?,
         };
         let spec = serde_saphyr::from_slice(&text).context("the driver spec is not a CDI spec")?;
         let edits = Arc::new(extract(spec, &found.gpus, |path| self.config.on_host(path))?);
@@ -105,7 +99,9 @@ impl Toolkit {
         Ok(())
     }
 
-    fn generate(&self) -> Result<Vec<u8>> {
+    fn generate(&self, found: &Discovery) -> Result<Vec<u8>> {
+        // Left to find the GPUs by itself, the toolkit gives up on all of them when one is lost.
+        let named = found.gpus.iter().filter(|gpu| found.unreachable > 0 && gpu.fault != Some(Fault::Lost));
         let program =
             find_program("nvidia-ctk").context("nvidia-ctk is not on the PATH; add it or name a driver spec")?;
         let output = Command::new(program)
@@ -116,6 +112,7 @@ impl Toolkit {
             .arg(self.device_root())
             .arg("--nvidia-cdi-hook-path")
             .arg(Installed::paths(&self.config).toolkit_hook)
+            .args(named.map(|gpu| format!("--device-id={}", gpu.uuid)))
             .output()
             .context("cannot run nvidia-ctk")?;
         let log = String::from_utf8_lossy(&output.stderr);
@@ -151,10 +148,15 @@ fn extract(spec: Spec, gpus: &[Gpu], on_host: impl Fn(&Path) -> PathBuf) -> Resu
         }
     }
     let common = adapt(spec.container_edits);
-    let has_control_node = common.device_nodes.iter().any(|node| node.path.ends_with("nvidiactl"));
+    let has_node = |name| common.device_nodes.iter().any(|node| node.path.ends_with(name));
     ensure!(
-        has_control_node && !common.mounts.is_empty(),
+        has_node("nvidiactl") && !common.mounts.is_empty(),
         "the driver spec lacks /dev/nvidiactl or the driver's libraries"
+    );
+    ensure!(
+        has_node("nvidia-uvm"),
+        "the driver spec lacks /dev/nvidia-uvm, which CUDA needs; run `nvidia-modprobe -u -c=0` on the node at boot, \
+         and generate any spec file again"
     );
     Ok(DriverEdits { common, by_gpu })
 }
@@ -187,7 +189,7 @@ devices:
     deviceNodes: [{path: /dev/nvidia0}]
     hooks: [{hookName: createContainer, path: /hook, args: [--link, '../card1::/host/dev/dri/by-path/pci-0-card']}]
 containerEdits:
-  deviceNodes: [{path: /dev/nvidiactl}]
+  deviceNodes: [{path: /dev/nvidiactl}, {path: /dev/nvidia-uvm}]
   mounts: [{hostPath: /host/usr/lib64/libcuda.so.580, containerPath: /usr/lib64/libcuda.so.580}]
 ";
 
@@ -215,6 +217,8 @@ containerEdits:
     #[test]
     fn a_spec_made_before_the_device_nodes_is_refused() {
         assert!(extract_for(BY_INDEX, 2).unwrap_err().to_string().contains("no device node for GPU-a"));
-        assert!(extract_for(&BY_INDEX.replace("nvidiactl", "null"), 1).unwrap_err().to_string().contains("nvidiactl"));
+        for node in ["nvidiactl", "nvidia-uvm"] {
+            assert!(extract_for(&BY_INDEX.replace(node, "null"), 1).unwrap_err().to_string().contains(node));
+        }
     }
 }

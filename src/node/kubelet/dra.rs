@@ -25,13 +25,10 @@ impl DraPlugin for Plugin {
         request: Request<NodePrepareResourcesRequest>,
     ) -> Result<Response<NodePrepareResourcesResponse>, Status> {
         let answers = join_all(request.get_ref().claims.iter().map(|claim| async {
-            let start = Instant::now();
-            let (prepared, error) = self.conclude("prepare", claim, start, prepare::prepare(&self.0, claim).await);
-            let devices = prepared.map(|prepared| {
-                let (name, uid) = (prepared.record.full_name(), &claim.uid);
-                tracing::info!(claim = name, uid, pod = prepared.pods.join(","), "prepared");
-                self.devices(&prepared.record)
-            });
+            let (start, mut pods) = (Instant::now(), Vec::new());
+            let outcome = prepare::prepare(&self.0, claim, &mut pods).await;
+            let error = self.conclude("prepare", claim, &pods, start, &outcome);
+            let devices = outcome.map(|record| self.devices(&record));
             (claim.uid.clone(), NodePrepareResourceResponse { devices: devices.unwrap_or_default(), error })
         }));
         Ok(Response::new(NodePrepareResourcesResponse { claims: answers.await.into_iter().collect() }))
@@ -43,11 +40,8 @@ impl DraPlugin for Plugin {
     ) -> Result<Response<NodeUnprepareResourcesResponse>, Status> {
         let answers = join_all(request.get_ref().claims.iter().map(|claim| async {
             let start = Instant::now();
-            let (done, error) =
-                self.conclude("unprepare", claim, start, prepare::unprepare(&self.0, claim.uid.clone()).await);
-            if done.is_some() {
-                tracing::info!(claim = format!("{}/{}", claim.namespace, claim.name), uid = claim.uid, "unprepared");
-            }
+            let outcome = prepare::unprepare(&self.0, claim.uid.clone()).await;
+            let error = self.conclude("unprepare", claim, &[], start, &outcome);
             (claim.uid.clone(), NodeUnprepareResourceResponse { error })
         }));
         Ok(Response::new(NodeUnprepareResourcesResponse { claims: answers.await.into_iter().collect() }))
@@ -55,23 +49,22 @@ impl DraPlugin for Plugin {
 }
 
 impl Plugin {
-    /// Counts a call, and splits its outcome into a value and the text of an error.
+    /// Counts and logs a call. Gives the text of its error, which is empty for success.
     fn conclude<T>(
         &self,
         call: &'static str,
-        claim: &Claim,
+        Claim { namespace, name, uid }: &Claim,
+        pods: &[String],
         start: Instant,
-        outcome: anyhow::Result<T>,
-    ) -> (Option<T>, String) {
+        outcome: &anyhow::Result<T>,
+    ) -> String {
         self.0.metrics.count_call(call, start.elapsed(), outcome.is_ok());
-        outcome.map_or_else(
-            |error| {
-                let name = format!("{}/{}", claim.namespace, claim.name);
-                tracing::warn!(claim = name, uid = claim.uid, "cannot {call}: {error:#}");
-                (None, format!("{error:#}"))
-            },
-            |value| (Some(value), String::new()),
-        )
+        let (claim, pod) = (format!("{namespace}/{name}"), (!pods.is_empty()).then(|| pods.join(",")));
+        match outcome {
+            Ok(_) => tracing::info!(claim, uid, pod, "{call}d"),
+            Err(error) => tracing::warn!(claim, uid, pod, "cannot {call}: {error:#}"),
+        }
+        outcome.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default()
     }
 
     fn devices(&self, record: &Record) -> Vec<Device> {

@@ -68,6 +68,12 @@ fn the_mutating_policy_takes_the_newest_version_served() {
 }
 
 #[test]
+fn only_gke_gets_a_quota_for_the_priority_class() {
+    let has_quota = |version| helm_template([format!("--kube-version={version}")]).success().contains("ResourceQuota");
+    assert_eq!(["v1.36.1-gke.1200", "v1.36.1"].map(has_quota), [true, false]);
+}
+
+#[test]
 fn a_typo_in_the_values_is_refused() {
     for (setting, part) in [
         ("admission.reserv=false", "reserv"),

@@ -232,6 +232,14 @@ fn a_gpu_without_a_memory_figure_is_whole_until_the_policy_gives_one() {
     node.wait_for_device(MEMORY, "100Gi");
     ["a", "b"].iter().for_each(|name| node.run(name, json!({"limit": "50Gi"})));
     assert_eq!(node.limits("b"), "50Gi/50Gi");
+    node.end("a");
+
+    node.run("borrower", json!({"request": "5Gi"}));
+    let borrower = node.workload("borrower", &[]).holding("40Gi");
+    node.set_policy(json!({"memoryOverride": "60Gi"}));
+    node.wait_for_limits("borrower", "5Gi/40Gi");
+    drop(borrower);
+    node.wait_for_limits("borrower", "5Gi/10Gi");
     node.end_all();
 }
 

@@ -76,7 +76,8 @@ fn an_upgrade_fails_no_pod_and_rewrites_no_file_in_use() {
     node.run("survivor", json!({"limit": "4Gi"}));
     // The installed hook is made to differ from the image's, as that of an older release would.
     node.sh("cd /var/lib/kubelet/plugins/gpu.vramshare.io/bin; { cat vramshare-hook; echo old; } >new; chmod +x new; mv new vramshare-hook");
-    let hook = node.plugin_file("bin/vramshare-hook");
+    let (hook, old_library) = (node.plugin_file("bin/vramshare-hook"), node.plugin_file("lib/libvramshare-old.so"));
+    fs::write(&old_library, "").unwrap();
     let (old_hook, old_content) = (File::open(&hook).unwrap(), fs::read(&hook).unwrap());
 
     let (is_done, overlapped) = (AtomicBool::new(false), AtomicBool::new(false));
@@ -112,5 +113,8 @@ fn an_upgrade_fails_no_pod_and_rewrites_no_file_in_use() {
     assert_undisturbed(&node, "survivor");
     assert!(!node.allocates("survivor", "5Gi"));
     assert_eq!(sockets(&node).len(), 2);
+    assert!(old_library.exists(), "a claim may still name it");
     node.end_all();
+    node.upgrade(&["--set", "logLevel=warn"]);
+    eventually("the old library is gone", || !old_library.exists());
 }

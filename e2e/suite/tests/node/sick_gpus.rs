@@ -43,9 +43,9 @@ fn the_daemon_outlasts_a_missing_or_stuck_driver() {
     node.set_policy(json!({"enforcement": "Off"}));
     eventually("the kill switch works without NVML", || !has_hook());
     node.set_policy(json!({"enforcement": "Auto"}));
+    eventually("and so does switching back", has_hook);
     heal(&node);
     node.wait_for_device(MEMORY, "80Gi");
-    eventually("the hook is back", has_hook);
     node.unprepare(&third).unwrap();
     eventually("the daemon is ready", || node.daemon_page("/readyz") == "ok\n");
 
@@ -97,6 +97,29 @@ fn a_call_that_hangs_on_one_gpu_holds_up_no_other() {
     node.end_all();
 }
 
+/// The chart's default, with a script in place of nvidia-ctk.
+#[test]
+fn without_a_spec_file_the_toolkit_runs_and_is_kept_from_a_lost_gpu() {
+    let node = Node::up_bare("h100x8");
+    node.configure(|machine| machine.gpus[3].lost = true);
+    let toolkit = "#!/bin/sh\necho \"$@\" >/run/arguments; cat /run/nvidia/driver/cdi.json";
+    let start = "install -D /dev/stdin /run/toolkit/nvidia-ctk; echo hook >/run/toolkit/nvidia-cdi-hook
+        PATH=/run/toolkit:$PATH setsid -f vramshare run --node-name gpu-node --driver-root /run/nvidia/driver &>/dev/null";
+    node.try_sh(start, toolkit).success();
+    let arguments = || fs::read_to_string(node.path("/run/arguments")).unwrap();
+    eventually("the other GPUs are published", || node.devices().len() == 7);
+    assert_contains(&arguments(), "--driver-root /run/nvidia/driver --dev-root /run/nvidia/driver");
+    assert_eq!((arguments().matches("--device-id=GPU-").count(), arguments().contains(&node.gpu(3))), (7, false));
+
+    node.configure(|machine| machine.gpus[3].lost = false);
+    eventually("all are published", || node.devices().len() == 8);
+    assert!(!arguments().contains("--device-id"));
+
+    let hook = node.plugin_file("bin/nvidia-cdi-hook");
+    fs::remove_file(&hook).unwrap();
+    eventually("the toolkit's hook is back", || hook.exists());
+}
+
 #[test]
 fn a_sick_gpu_is_tainted_and_reported_until_it_recovers() {
     let node = Node::up("h100");
@@ -109,9 +132,10 @@ fn a_sick_gpu_is_tainted_and_reported_until_it_recovers() {
     let raise = |xid| node.driver::<()>(&Call::RaiseXid { gpu: node.gpu(0), xid }).unwrap();
     wait_for_health("Healthy");
     let_the_watchdog_look();
+    let slices = node.slices();
     [13, 31, 43].into_iter().for_each(raise);
     let_the_watchdog_look();
-    assert_eq!(node.slices()[0]["metadata"]["generation"], 1, "an application's Xid changes nothing");
+    assert_eq!(node.slices(), slices, "an application's Xid changes nothing");
 
     raise(48);
     node.configure(|machine| machine.gpus[0].recovery_action = 1);

@@ -1,0 +1,14 @@
+{{- /* GKE creates pods of the system's priority classes only in namespaces that have a quota for them. */}}
+{{- if and (contains "-gke" .Capabilities.KubeVersion.Version) (hasPrefix "system-" .Values.priorityClassName) }}
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: vramshare
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "vramshare.labels" . | nindent 4 }}
+spec:
+  hard: {pods: 100k}
+  scopeSelector:
+    matchExpressions:
+    - {scopeName: PriorityClass, operator: In, values: [{{ quote .Values.priorityClassName }}]}
+{{- end }}
