@@ -75,6 +75,15 @@ impl Churn<'_> {
         let (workload, is_stubborn) = (self.node.workload(&name, &[]), self.random.u8(..8) == 0);
         self.tenants.push(Tenant { name, request, limit, workload, blocks: Vec::new(), is_stubborn });
         self.counts[0] += 1;
+        // The neighbours grab what they can before the newcomer asks.
+        (0..self.tenants.len()).for_each(|index| self.allocate_for(index));
+    }
+
+    fn restart_container(&mut self) {
+        let index = self.random.usize(..self.tenants.len());
+        let tenant = &mut self.tenants[index];
+        self.node.restart(&tenant.name);
+        (tenant.workload, tenant.blocks) = (self.node.workload(&tenant.name, &[]), Vec::new());
     }
 
     fn end(&mut self) {
@@ -92,6 +101,10 @@ impl Churn<'_> {
 
     fn allocate(&mut self) {
         let index = self.random.usize(..self.tenants.len());
+        self.allocate_for(index);
+    }
+
+    fn allocate_for(&mut self, index: usize) {
         let tenant = &mut self.tenants[index];
         let to_request = tenant.request.saturating_sub(tenant.used() + self.overhead);
         let mut size = if to_request > 0 && self.random.bool() { to_request } else { self.random.u64(1..50_000) };
@@ -123,6 +136,7 @@ impl Churn<'_> {
 fn churn(profile: &str, overhead: u64) {
     let setting = |name, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
     let node = Node::up(profile);
+    node.configure(|machine| machine.refuses_limit_below_use = true);
     set_daemon_present(&node, false);
     let start_daemon = || {
         node.service("start", "daemon");
@@ -141,7 +155,8 @@ fn churn(profile: &str, overhead: u64) {
                 (0..3).for_each(|_| churn.allocate());
                 start_daemon();
             }
-            10..30 => {
+            10 => churn.restart_container(),
+            11..30 => {
                 let index = churn.random.usize(..churn.tenants.len());
                 churn.tenants[index].free();
             }
