@@ -47,7 +47,9 @@ def check_node(results: Results, gpu: Gpu, workloads: dict[str, list[str]]) -> N
         return built("vramshare-hook", "--bin", "vramshare-hook")
 
     results.run("discovery", lambda: node.check_discovery(daemon()))
-    results.run("cgroup limit", lambda: node.check_cgroup(daemon(), hook(), gpu, next(iter(workloads.values()))))
+    first = next(iter(workloads.values()))
+    results.run("process list", node.check_process_list, gpu, first)
+    results.run("cgroup limit", lambda: node.check_cgroup(daemon(), hook(), gpu, first))
 
 
 def check_interposer(results: Results, gpu: Gpu, workloads: dict[str, list[str]], out: Path) -> None:

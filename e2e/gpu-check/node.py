@@ -1,10 +1,12 @@
-"""The daemon's discovery and the hook's cgroup limit."""
+"""The daemon's discovery, the watchdog's measure of use, and the hook's cgroup limit."""
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
 import re
+import struct
 import subprocess
 import tempfile
 from pathlib import Path
@@ -15,6 +17,8 @@ from results import NotApplicable, NotRun, require
 from session import LIMIT, Session
 
 FIRST_BRANCH_WITH_CGROUP_LIMITS = 615
+# What the watchdog allows each process beyond its limit.
+PROCESS_OVERHEAD = 256
 
 
 def run(command: list[str], stdin: str = "") -> str:
@@ -58,6 +62,32 @@ def check_discovery(daemon: Path) -> str:
     return f"{len(gpus)} GPUs agree with nvidia-smi"
 
 
+def listed_use(gpu: Gpu) -> dict[int, int]:
+    """By process ID, through the call and the structure that the watchdog uses."""
+    nvml, device = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p()
+    entry, count = struct.Struct("IQII"), ctypes.c_uint(128)
+    entries = ctypes.create_string_buffer(entry.size * count.value)
+    status = (
+        nvml.nvmlInit_v2()
+        or nvml.nvmlDeviceGetHandleByUUID(gpu.uuid.encode(), ctypes.byref(device))
+        or nvml.nvmlDeviceGetComputeRunningProcesses_v2(device, ctypes.byref(count), entries)
+    )
+    nvml.nvmlShutdown()
+    require(status == 0, f"NVML answers {status}")
+    return {pid: used >> 20 for pid, used, _, _ in list(entry.iter_unpack(entries))[: count.value]}
+
+
+def check_process_list(gpu: Gpu, workload: list[str]) -> str:
+    idle = gpu.used()
+    with Session(workload, gpu) as session:
+        require(session.alloc(LIMIT), f"{LIMIT}Mi were refused without a limit")
+        used, listed = gpu.used() - idle, listed_use(gpu)
+        # In a container NVML may give the host's process IDs.
+        own = listed.get(session.process.pid, sum(listed.values()))
+    require(LIMIT <= own and abs(own - used) <= PROCESS_OVERHEAD, f"NVML lists {listed} for {used}Mi in use")
+    return f"{own}Mi listed, {used}Mi in use"
+
+
 def check_cgroup(daemon: Path, hook: Path, gpu: Gpu, workload: list[str]) -> str:
     refusal = discover(daemon)[1][gpu.uuid]["cgroupRefusal"]
     if refusal:
@@ -73,6 +103,8 @@ def check_cgroup(daemon: Path, hook: Path, gpu: Gpu, workload: list[str]) -> str
             Path(bundle, "config.json").write_text(json.dumps(config))
             state = json.dumps({"pid": session.process.pid, "bundle": bundle})
             run([str(hook), "apply-cuda-memory-limits", "--gpu-id", gpu.uuid, "--driver-root", "/"], state)
-            return f"{session.fill()}Mi of {LIMIT}Mi granted"
+            granted, listed = session.fill(), sum(listed_use(gpu).values())
+            require(listed <= LIMIT + PROCESS_OVERHEAD, f"NVML lists {listed}Mi under a limit of {LIMIT}Mi")
+            return f"{granted}Mi of {LIMIT}Mi granted, {listed}Mi listed"
     finally:
         cgroup.rmdir()

@@ -59,6 +59,20 @@ fn under_docker_it_does_the_job_of_the_toolkits_hook() {
 }
 
 #[test]
+fn gpu_check_passes_its_node_half_on_the_simulated_driver() {
+    let node = Node::up_bare("h100");
+    let script = r#"mount -t overlay -o lowerdir=/run/nvidia/driver/usr/lib64:/usr/lib64 none /usr/lib64
+        mount --bind /run/nvidia/driver/usr/lib64/sim-driver.sock /usr/lib64/sim-driver.sock
+        install -D /dev/stdin /run/bin/nvidia-smi
+        export PATH=/run/bin:$PATH LD_LIBRARY_PATH=/usr/lib64 SIM_DRIVER_SOCKET=/usr/lib64/sim-driver.sock OUT=/run/out
+        e2e/gpu-check/run --only node --workload 'gpu-alloc --serve'"#;
+    let printed = node.try_sh(script, "#!/bin/sh\nexec python3 e2e/nvml/nvidia_smi.py \"$@\"").success();
+    for finding in ["1 GPUs agree with nvidia-smi", "4096Mi listed, 4096Mi in use", "4096Mi of 4096Mi granted"] {
+        assert_contains(&printed, finding);
+    }
+}
+
+#[test]
 fn a_container_does_not_start_without_its_limit() {
     let node = Node::up("h100");
     // With a claim on the node, the daemon's own trial is not repeated.
