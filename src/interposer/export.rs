@@ -1,12 +1,18 @@
-//! What only the shared library has: its one symbol, and the runtime support that it takes from no one else.
+//! What only the shared library has: its symbols, and the runtime support that it takes from no one else.
 
-use core::ffi::{c_int, c_ulong, c_void};
+use core::ffi::{c_char, c_int, c_ulong, c_void};
 
 /// `ioctl` is variadic, but on both architectures its third argument arrives in the register of a fixed one.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ioctl(fd: c_int, number: c_ulong, argument: *mut c_void) -> c_int {
     // SAFETY: the caller of `ioctl` makes the same promise.
     unsafe { crate::ioctl(fd, number, argument) }
+}
+
+/// A program built with GCC's AddressSanitizer otherwise refuses to start beside any preloaded library.
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const c_char {
+    c"verify_asan_link_order=0".as_ptr()
 }
 
 /// Nothing calls this: a test checks that the optimiser has dropped the message.

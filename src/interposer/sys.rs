@@ -54,6 +54,11 @@ unsafe extern "C" {
     pub safe fn __errno_location() -> *mut c_int;
 }
 
+// A program can have a loader and no C library, as Go's position-independent ones do. It must still start, and it
+// never calls `ioctl`.
+#[cfg(shared_library)]
+core::arch::global_asm!(".weak __errno_location");
+
 /// # Safety
 /// The arguments must suit the call.
 #[inline(always)]
