@@ -1,4 +1,4 @@
-//! What the built library adds to an `ioctl`: `cargo bench -p gpu-alloc --bench interposer`, as root.
+//! What the built library adds to an `ioctl`: the last part of `make bench`.
 //!
 //! Short batches through the library and through the C library alternate, and the median of their differences is shown.
 

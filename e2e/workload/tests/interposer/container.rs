@@ -6,7 +6,6 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
-use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use gpu_alloc::client::Ioctl;
@@ -20,14 +19,12 @@ pub const PROGRAMS: &str = "/dev/programs";
 /// What the container sees as `/etc/ld.so.preload`.
 const PRELOAD_FILE: &str = "/dev/layers/etc/ld.so.preload";
 
-/// Cargo builds only a package's own programs for its tests.
-pub static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
-    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.args("build --quiet -p sim-driver -p gpu-alloc --bin sim-driver --example rm_trace --target-dir".split(' '));
-    assert!(cargo.arg(directory).status().unwrap().success());
-    directory.join("debug")
-});
+/// A file beside this package's program in the build directory.
+pub fn built(name: &str) -> PathBuf {
+    let path = Path::new(env!("CARGO_BIN_EXE_gpu-alloc")).with_file_name(name);
+    assert!(path.exists(), "{} is missing; use `make test` or `make bench`", path.display());
+    path
+}
 
 pub struct Container {
     /// UUIDs, by device instance.
@@ -38,9 +35,8 @@ pub struct Container {
 impl Container {
     /// Eight GPUs, of which the first is limited.
     pub fn with_limit(bytes: u64) -> Self {
-        let driver = BUILT.join("sim-driver");
-        let programs = [("sim-driver", driver.as_path()), ("gpu-alloc", env!("CARGO_BIN_EXE_gpu-alloc").as_ref())];
-        let programs = programs.map(|(name, path)| (Path::new(PROGRAMS).join(name), File::open(path).unwrap()));
+        let open = |name| (Path::new(PROGRAMS).join(name), File::open(built(name)).unwrap());
+        let programs = ["sim-driver", "gpu-alloc"].map(open);
         enter_private_mounts();
         fs::create_dir(PROGRAMS).unwrap();
         for (path, source) in &programs {

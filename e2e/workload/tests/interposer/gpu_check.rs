@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::container::{BUILT, Container, PROGRAMS};
+use crate::container::{Container, PROGRAMS, built};
 use crate::program::Program;
 
 const GPU_CHECK: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../gpu-check");
@@ -26,7 +26,7 @@ fn check(workload: &str) -> (Option<i32>, String, String) {
     let output = Command::new(format!("{GPU_CHECK}/run"))
         .args(["--only", "interposer", "--workload", workload])
         .env("PATH", format!("{PROGRAMS}:{stand_ins}:{}", std::env::var("PATH").unwrap()))
-        .env("CARGO_TARGET_DIR", BUILT.parent().unwrap())
+        .env("CARGO_TARGET_DIR", built("examples/librm_trace.so").ancestors().nth(3).unwrap())
         .envs([("GPU_UUID", container.gpus[0].as_str()), ("OUT", "/dev/out")])
         .output()
         .unwrap();
