@@ -82,4 +82,6 @@ pub fn covers_a_fleet(node: &Node) {
     let one_node = vram(node, "top -A --node fleet-0001");
     assert_contains(&one_node, "job-8 ");
     assert!(!one_node.contains("gpu-node") && !one_node.contains("job-7 "), "{one_node}");
+    fleet::populate(node, 50);
+    says(node, "top -A", &["above 50 nodes; choose one with --node"]);
 }

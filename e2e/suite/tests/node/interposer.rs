@@ -99,6 +99,13 @@ fn borrowing_and_the_kill_switch_work_as_with_cgroups() {
     assert_undisturbed(&node, "during");
     node.restart("during");
     assert!(!node.allocates("during", "20Gi"));
-    drop(owner);
+
+    node.set_policy(json!({"borrowing": "Idle"}));
+    eventually("idle memory is lent", || node.allocates("borrower", "70Gi"));
+    let borrower = node.workload("borrower", &[]).holding("70Gi");
+    let owner = owner.holding("8Gi");
+    node.wait_for_event("borrower", "when the GPU ran short");
+    assert_eq!({ borrower }.ask("info"), "");
+    drop(owner.holding("31Gi"));
     node.end_all();
 }
