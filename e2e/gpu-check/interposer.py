@@ -11,12 +11,11 @@ from pathlib import Path
 from gpu import Gpu, list_gpus
 from mounts import make_private_directory
 from results import NotRun, require
-from session import LIMIT, STEP, Session
+from session import LIMIT, PROCESS_OVERHEAD, STEP, Session
 from workload import command_for
 
 ROOT = Path("/opt/vramshare")
 LEDGER_BYTES = 8192
-PROCESS_OVERHEAD = 256
 ALLOCATING_REQUEST = re.compile(r"ioctl\(\w+, 0x(?:ffffffff)?(?:c030462b|c020462b|c0b8464a)\b")
 
 

@@ -14,11 +14,9 @@ from typing import Any
 
 from gpu import Gpu, list_gpus, nvidia_smi
 from results import NotApplicable, NotRun, require
-from session import LIMIT, Session
+from session import LIMIT, PROCESS_OVERHEAD, Session
 
 FIRST_BRANCH_WITH_CGROUP_LIMITS = 615
-# What the watchdog allows each process beyond its limit.
-PROCESS_OVERHEAD = 256
 
 
 def run(command: list[str], stdin: str = "") -> str:

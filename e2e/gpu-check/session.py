@@ -13,6 +13,8 @@ from results import Failed, NotRun, require
 
 LIMIT = 4096
 STEP = 256
+# As in src/interposer/layout.rs.
+PROCESS_OVERHEAD = 256
 PATIENCE_SECONDS = 180
 
 

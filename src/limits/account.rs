@@ -231,7 +231,8 @@ impl Locked<'_> {
         self.settle_by_use(None)
     }
 
-    /// Where the driver refused to lower a ceiling, the holder counts as using all that it could still take back.
+    /// Also sets each recalled ceiling again. Where the driver still refuses it, the holder counts as using all that it
+    /// could take back.
     fn read_use(&self) -> Result<Vec<Mib>> {
         let (gpu, holders) = (&self.account.gpu, &self.holders.running);
         let mut used = Meter::default().read(self.nvml, gpu, self.terms.size, holders)?.by_holder;

@@ -22,16 +22,14 @@ pub fn devices(found: &Discovery, offers: &[Offer], taints_are_served: bool, is_
     let takes_claims = |offer: &Offer| is_registered && offer.fault.is_none();
     let offered =
         found.gpus.iter().zip(offers).filter(|(_, offer)| !offer.is_excluded && (can_taint || takes_claims(offer)));
-    let device =
-        |(gpu, offer)| Device { taints: (!takes_claims(offer)).then(|| vec![taint()]), ..device(found, gpu, offer) };
-    offered.take(MAX_DEVICES).map(device).collect()
+    offered.take(MAX_DEVICES).map(|(gpu, offer)| device(found, gpu, offer, takes_claims(offer))).collect()
 }
 
 pub fn taint() -> DeviceTaint {
     DeviceTaint { key: TAINT.into(), effect: "NoSchedule".into(), ..Default::default() }
 }
 
-fn device(found: &Discovery, gpu: &Gpu, offer: &Offer) -> Device {
+fn device(found: &Discovery, gpu: &Gpu, offer: &Offer, takes_claims: bool) -> Device {
     let shared_capacity = offer.capacity.filter(|_| offer.whole_reason.is_none());
     // An instance's size is all that tells it from its siblings, and hardware enforces it.
     let instance_size = gpu.usable.filter(|_| gpu.parent.is_some());
@@ -44,6 +42,7 @@ fn device(found: &Discovery, gpu: &Gpu, offer: &Offer) -> Device {
         capacity: shared_capacity
             .map(|memory| capacities(memory, offer))
             .or_else(|| instance_size.map(instance_capacity)),
+        taints: (!takes_claims).then(|| vec![taint()]),
         ..Default::default()
     }
 }

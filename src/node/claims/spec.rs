@@ -87,11 +87,11 @@ pub fn switched(record: &Record, world: &World) -> Option<Spec> {
     let mut spec: Spec = serde_json::from_slice(&std::fs::read(config.claim_cdi_file(&record.uid)).ok()?).ok()?;
     let mode = if world.policy.enforcement == Enforcement::Off { Mode::Off } else { Mode::Cgroup };
     let shares: Vec<Share> = record.grants.iter().zip(0..).filter_map(|(it, index)| it.share(index, mode)).collect();
-    let hooks = &mut spec.container_edits.hooks;
-    if shares.is_empty() || mode.enforces() != hooks.is_empty() {
+    let has_hook = !spec.container_edits.hooks.is_empty();
+    if shares.is_empty() || has_hook == mode.enforces() {
         return None;
     }
-    *hooks = mode.enforces().then(|| hook(record, &shares, world)).into_iter().collect();
+    spec.container_edits.hooks = mode.enforces().then(|| hook(record, &shares, world)).into_iter().collect();
     for device in &mut spec.devices {
         device.container_edits.mounts.retain(|mount| !mount.host_path.starts_with(config.plugin_dir()));
         device.annotations.insert("vramshare.io/enforcement".into(), mode.to_string());

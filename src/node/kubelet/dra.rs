@@ -60,11 +60,12 @@ impl Plugin {
     ) -> String {
         self.0.metrics.count_call(call, start.elapsed(), outcome.is_ok());
         let (claim, pod) = (format!("{namespace}/{name}"), (!pods.is_empty()).then(|| pods.join(",")));
-        match outcome {
-            Ok(_) => tracing::info!(claim, uid, pod, "{call}d"),
-            Err(error) => tracing::warn!(claim, uid, pod, "cannot {call}: {error:#}"),
+        let error = outcome.as_ref().err().map(|error| format!("{error:#}"));
+        match &error {
+            None => tracing::info!(claim, uid, pod, "{call}d"),
+            Some(error) => tracing::warn!(claim, uid, pod, "cannot {call}: {error}"),
         }
-        outcome.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default()
+        error.unwrap_or_default()
     }
 
     fn devices(&self, record: &Record) -> Vec<Device> {
