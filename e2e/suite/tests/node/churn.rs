@@ -136,9 +136,10 @@ impl Churn<'_> {
 fn churn(profile: &str, overhead: u64) {
     let setting = |name, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
     let node = Node::up(profile);
-    node.configure(|machine| machine.refuses_limit_below_use = true);
     set_daemon_present(&node, false);
     let start_daemon = || {
+        // A real driver may do either, so the two take turns.
+        node.configure(|machine| machine.refuses_limit_below_use ^= true);
         node.service("start", "daemon");
         eventually("the kubelet has found the daemon", || node.daemon_page("/livez") == "ok\n");
     };
