@@ -2,8 +2,9 @@
 
 use core::ffi::c_int;
 
-use crate::objects::{Gpu, Moment, Objects};
-use crate::rm::{self, Handle, MAX_GPUS, Name, Report, Uuid};
+use crate::exports::Exports;
+use crate::objects::{Gpu, Memory, Moment, Objects, Release};
+use crate::rm::{self, Batch, Handle, MAX_GPUS, Name, Report, Uuid};
 use crate::share::Share;
 use crate::table::Table;
 use crate::text::explain_refusal;
@@ -13,6 +14,8 @@ pub struct Accounts {
     objects: Objects,
     /// The descriptor on which each client lives.
     clients: Table<c_int>,
+    /// True until the process makes an address space on a GPU, which CUDA does as it starts and NVML never does.
+    pub only_watches: bool,
 }
 
 /// By [`Gpu`], in the order of first use.
@@ -34,8 +37,25 @@ impl Shares {
         }
     }
 
-    fn releaser(&mut self) -> impl FnMut(Gpu, u64) {
-        |gpu, bytes| self.exchange(gpu, bytes, 0)
+    fn exports(&mut self, gpu: Gpu) -> Option<&Exports> {
+        self.get(gpu)?.exports()
+    }
+
+    /// `fd` is the descriptor of the handles' client.
+    fn releaser(&mut self, fd: c_int) -> impl FnMut(Release) {
+        move |release| self.release(fd, release)
+    }
+
+    #[inline(always)]
+    fn release(&mut self, fd: c_int, Release { name, gpu, memory, is_last }: Release) {
+        match (memory, self.exports(gpu)) {
+            (Memory::Own { id, .. }, Some(exports)) => exports.own_handle_freed(name, id, is_last),
+            (Memory::Kept { lock }, Some(exports)) => exports.let_go(fd, lock),
+            (_, None) => {}
+        }
+        if let (Memory::Own { bytes, .. }, true) = (memory, is_last) {
+            self.exchange(gpu, bytes, 0);
+        }
     }
 }
 
@@ -48,23 +68,24 @@ pub struct Reservation {
 
 impl Accounts {
     pub const fn new() -> Self {
-        Self { shares: Shares([const { None }; MAX_GPUS]), objects: Objects::new(), clients: Table::new() }
+        let shares = Shares([const { None }; MAX_GPUS]);
+        Self { shares, objects: Objects::new(), clients: Table::new(), only_watches: true }
     }
 
     pub fn add_client(&mut self, fd: c_int, client: Handle) {
-        self.free(Name { client, handle: client }, Moment::now());
+        self.free(fd, Name { client, handle: client }, Moment::now());
         self.forget_closed_clients(fd);
         self.clients.insert(client.into(), fd);
     }
 
-    pub fn add_device(&mut self, name: Name, uuid: Uuid) {
+    pub fn add_device(&mut self, fd: c_int, name: Name, uuid: Uuid) {
         if let Some(gpu) = self.shares.index_of(uuid) {
-            self.objects.add_device(name, gpu, self.shares.releaser());
+            self.objects.add_device(name, gpu, self.shares.releaser(fd));
         }
     }
 
-    pub fn add_subdevice(&mut self, name: Name, device: Handle) {
-        self.objects.add_child(name, device, None, self.shares.releaser());
+    pub fn add_subdevice(&mut self, fd: c_int, name: Name, device: Handle) {
+        self.objects.add_child(name, device, None, self.shares.releaser(fd));
     }
 
     pub fn reserve(&mut self, fd: c_int, name: Name, parent: Handle, bytes: u64) -> Option<Reservation> {
@@ -73,8 +94,8 @@ impl Accounts {
             explain_refusal("the request", "names a device that this process was not seen to open");
             return None;
         };
-        let is_granted = self.shares.get(gpu)?.reserve(bytes)
-            || (self.forget_closed_clients(fd) && self.shares.get(gpu)?.reserve(bytes));
+        let is_granted = self.shares.get(gpu)?.reserve(name.client, bytes)
+            || (self.forget_closed_clients(fd) && self.shares.get(gpu)?.reserve(name.client, bytes));
         is_granted.then_some(Reservation { gpu, bytes })
     }
 
@@ -83,25 +104,69 @@ impl Accounts {
     }
 
     /// Turns a reservation into memory of the size that the driver really granted.
-    pub fn settle(&mut self, reservation: Reservation, name: Name, parent: Handle, bytes: u64) {
+    pub fn settle(&mut self, fd: c_int, reservation: Reservation, name: Name, parent: Handle, bytes: u64) {
         // If another thread has freed the parent meanwhile, the memory went with it.
-        let held = self.objects.add_child(name, parent, Some(bytes), self.shares.releaser()).map_or(0, |()| bytes);
+        let held = self
+            .objects
+            .add_child(name, parent, Some(Memory::new(bytes)), self.shares.releaser(fd))
+            .map_or(0, |()| bytes);
         if held != reservation.bytes {
             self.shares.exchange(reservation.gpu, reservation.bytes, held);
         }
     }
 
-    pub fn duplicate(&mut self, name: Name, parent: Handle, source: Name) {
-        self.objects.duplicate(name, parent, source, self.shares.releaser());
+    pub fn duplicate(&mut self, fd: c_int, name: Name, parent: Handle, source: Name) {
+        if self.objects.duplicate(name, parent, source, self.shares.releaser(fd)).is_none() {
+            let size = || rm::size_of_video_memory(fd, name);
+            self.keep(fd, name, parent, |exports| exports.keep_duplicate(fd, name, source, size));
+        }
     }
 
-    pub fn free(&mut self, name: Name, before: Moment) {
-        self.objects.remove(name, before, self.shares.releaser());
+    pub fn import(&mut self, fd: c_int, client: Handle, batch: Batch) {
+        for (place, handle) in batch.objects() {
+            let name = Name { client, handle };
+            self.keep(fd, name, batch.parent, |exports| exports.keep_import(fd, name, batch.fd, place));
+        }
+    }
+
+    /// Each object replaces what was in its place, and a handle of zero only empties that.
+    pub fn export(&mut self, client: Handle, batch: Batch) {
+        let device = self.objects.gpu_of(Name { client, handle: batch.parent });
+        for (place, handle) in batch.objects() {
+            let name = Name { client, handle };
+            let exported = self.objects.memory_of(name);
+            let Some(gpu) = exported.map(|(gpu, _)| gpu).or(device) else { continue };
+            let recorded = self.shares.exports(gpu).and_then(|exports| {
+                exports.empty_place(batch.fd, place);
+                exports.keep_export(batch.fd, place, name, exported?.1)
+            });
+            // An export that cannot be followed stays charged until this process ends.
+            if let (None, Some((_, Memory::Own { id, .. }))) = (recorded, exported) {
+                self.objects.add_reference(id);
+            }
+        }
+    }
+
+    /// Records a handle of memory that is charged elsewhere. Without a lock it is another container's, which pays for it.
+    fn keep(
+        &mut self,
+        fd: c_int,
+        name: Name,
+        parent: Handle,
+        lock: impl FnOnce(&Exports) -> Option<u64>,
+    ) -> Option<()> {
+        let gpu = self.objects.gpu_of(name.sibling(parent))?;
+        let lock = lock(self.shares.exports(gpu)?)?;
+        self.objects.add_child(name, parent, Some(Memory::Kept { lock }), self.shares.releaser(fd))
+    }
+
+    pub fn free(&mut self, fd: c_int, name: Name, before: Moment) {
+        self.objects.remove(name, before, self.shares.releaser(fd));
     }
 
     pub fn report(&mut self, fd: c_int, object: Name) -> Option<Report> {
         self.forget_closed_clients(fd);
-        self.shares.get(self.objects.gpu_of(object)?)?.report()
+        self.shares.get(self.objects.gpu_of(object)?)?.report(self.only_watches)
     }
 
     /// Closing a descriptor frees its clients without any `ioctl`, so the driver has to be asked. Says if any had gone.
@@ -115,7 +180,7 @@ impl Accounts {
                 *fd = live_fd;
                 return true;
             }
-            self.objects.remove(Name { client, handle: client }, Moment::now(), self.shares.releaser());
+            self.objects.remove(Name { client, handle: client }, Moment::now(), self.shares.releaser(current_fd));
             found = true;
             false
         });

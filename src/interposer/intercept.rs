@@ -98,7 +98,7 @@ fn allocate(
     let result = forward();
     with_accounts(|accounts| {
         if result.is_ok() && request.has_succeeded() {
-            accounts.settle(reservation, request.name(), request.parent, granted());
+            accounts.settle(fd, reservation, request.name(), request.parent, granted());
         } else {
             accounts.cancel(reservation);
         }
@@ -113,12 +113,15 @@ fn record(fd: c_int, request: &Request, before: Moment) -> Option<()> {
         Kind::Client => with_accounts(|accounts| accounts.add_client(fd, name.handle)),
         Kind::Device { instance } => {
             let uuid = rm::uuid_of(fd, name.client, instance)?;
-            with_accounts(|accounts| accounts.add_device(name, uuid))
+            with_accounts(|accounts| accounts.add_device(fd, name, uuid))
         }
-        Kind::Subdevice => with_accounts(|accounts| accounts.add_subdevice(name, request.parent)),
-        Kind::Dup { source } => with_accounts(|accounts| accounts.duplicate(name, request.parent, source)),
-        Kind::Free => with_accounts(|accounts| accounts.free(name, before)),
-        Kind::Query(query) => with_accounts(|accounts| accounts.report(fd, name))?.map(|report| query.cap(report)),
+        Kind::Subdevice => with_accounts(|accounts| accounts.add_subdevice(fd, name, request.parent)),
+        Kind::Dup { source } => with_accounts(|accounts| accounts.duplicate(fd, name, request.parent, source)),
+        Kind::Free => with_accounts(|accounts| accounts.free(fd, name, before)),
+        Kind::Query(query) => with_accounts(|accounts| accounts.report(fd, name))?.map(|report| query.rewrite(report)),
+        Kind::AddressSpace => with_accounts(|accounts| accounts.only_watches = false),
+        Kind::Export(batch) => with_accounts(|accounts| accounts.export(name.client, batch)),
+        Kind::Import(batch) => with_accounts(|accounts| accounts.import(fd, name.client, batch)),
         Kind::Memory { .. } => None,
     }
 }

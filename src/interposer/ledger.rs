@@ -6,11 +6,11 @@
 use core::sync::atomic::Ordering::{self, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicU64, AtomicUsize};
 
-use crate::layout::LEDGER_BYTES;
+use crate::exports::Exports;
+use crate::layout::{EXPORTS_SUFFIX, LEDGER_BYTES, SLOTS};
 use crate::sys::{self, Access, File, FileId, Lock, Mapping};
 use crate::text::Text;
 
-const SLOTS: usize = LEDGER_BYTES / 8 - 1;
 /// How often a reservation is tried while others race for the same bytes.
 const ATTEMPTS: usize = 16;
 
@@ -35,19 +35,20 @@ pub struct Ledger {
     mapping: Mapping,
     slot: usize,
     charged: u64,
+    pub exports: Option<Exports>,
 }
 
 impl Ledger {
     pub fn join(path: Text) -> Result<Self, Fault> {
         let file = File::open(path.as_c_str(), Access::ReadWrite).map_err(|_| Fault::Broken)?;
-        let id = file.stat().ok().filter(|stat| stat.size == LEDGER_BYTES as u64).ok_or(Fault::Broken)?.id;
-        let mapping = file.map(LEDGER_BYTES, Access::ReadWrite).map_err(|_| Fault::Broken)?;
+        let (mapping, id) = file.map_whole(LEDGER_BYTES, Access::ReadWrite).ok_or(Fault::Broken)?;
         let slot = (0..SLOTS).find(|&slot| file.lock_byte(slot, Lock::Exclusive).is_ok()).ok_or(Fault::Full)?;
-        let mut ledger = Self { path, id, mapping, slot, charged: 0 };
+        let exports = Exports::open(path.clone().then(EXPORTS_SUFFIX), slot);
+        let ledger = Self { path, id, mapping, slot, charged: 0, exports };
         if ledger.content().high_water.fetch_max(slot + 1, SeqCst) > SLOTS {
             return Err(Fault::Broken);
         }
-        ledger.exchange(0, 0);
+        ledger.clear(slot);
         Ok(ledger)
     }
 
@@ -75,10 +76,13 @@ impl Ledger {
         self.publish(self.charged.wrapping_sub(old).wrapping_add(new), Release);
     }
 
-    /// What the container's live processes hold.
+    /// What the container's live processes hold, and what they have left to others.
     #[cold]
     pub fn used(&self) -> u64 {
         self.clear_dead_slots();
+        if let Some(exports) = &self.exports {
+            exports.forget_unused();
+        }
         self.sum()
     }
 
@@ -90,8 +94,20 @@ impl Ledger {
         }
     }
 
+    /// A charge moves from a slot to the exports, so reading in the same order never misses it.
     fn sum(&self) -> u64 {
-        self.slots().fold(0, |sum, slot| sum.saturating_add(slot.load(SeqCst)))
+        let in_slots = self.slots().fold(0_u64, |sum, slot| sum.saturating_add(slot.load(SeqCst)));
+        in_slots.saturating_add(self.exports.as_ref().map_or(0, Exports::unowned_bytes))
+    }
+
+    /// For a slot whose owner has ended.
+    fn clear(&self, index: usize) {
+        if let Some(exports) = &self.exports {
+            exports.take_over_from(index);
+        }
+        if let Some(slot) = self.content().slots.get(index) {
+            slot.store(0, SeqCst);
+        }
     }
 
     fn clear_dead_slots(&self) {
@@ -103,7 +119,7 @@ impl Ledger {
         for (index, slot) in self.slots().enumerate() {
             // A shared lock keeps a new owner out, yet a process stopped here keeps nobody from clearing the slot.
             if slot.load(Relaxed) != 0 && file.lock_byte(index, Lock::Shared).is_ok() {
-                slot.store(0, SeqCst);
+                self.clear(index);
                 let _ = file.lock_byte(index, Lock::Release);
             }
         }

@@ -5,6 +5,7 @@
 //! accounts    one process's objects (objects, table) and its GPUs, behind a lock (process)
 //! share       one GPU's limit file and ledger
 //! ledger      what each of the container's processes holds
+//! exports     what descriptors and other processes keep alive
 //! ```
 //!
 //! The library runs inside every program of a container, so it has no constructor, thread or allocator, makes its own
@@ -12,8 +13,7 @@
 #![cfg_attr(not(test), no_std)]
 
 mod accounts;
-#[cfg(shared_library)]
-mod export;
+mod exports;
 mod intercept;
 pub mod layout;
 mod ledger;
@@ -21,11 +21,14 @@ mod objects;
 mod process;
 mod rm;
 mod share;
+#[cfg(shared_library)]
+mod symbols;
 mod sys;
 mod table;
 mod text;
 
 pub use intercept::ioctl;
+pub use sys::is_locked_by_another;
 
 /// The built library, which the daemon installs on the host.
 #[cfg(not(shared_library))]

@@ -17,6 +17,8 @@ const WAIT_MICROS: u16 = 50;
 struct Process {
     /// The thread that has the lock, or zero.
     owner: AtomicUsize,
+    /// Zero where a `fork` wipes this memory. Elsewhere, as under gVisor, the ID shows whose accounts these are.
+    id: usize,
     is_ready: UnsafeCell<bool>,
     accounts: UnsafeCell<MaybeUninit<Accounts>>,
 }
@@ -27,7 +29,9 @@ static PROCESS: AtomicPtr<Process> = AtomicPtr::new(null_mut());
 #[inline(always)]
 pub fn with_accounts<T>(work: impl FnOnce(&mut Accounts) -> T) -> Option<T> {
     // SAFETY: the pointer is null or to a mapping that is never unmapped.
-    let process = unsafe { PROCESS.load(Acquire).as_ref() }.or_else(create)?;
+    let known = unsafe { PROCESS.load(Acquire).as_ref() };
+    let process =
+        known.filter(|process| process.id == 0 || process.id == sys::process_id()).or_else(|| create(known))?;
     let thread = sys::__errno_location() as usize;
     if !process.try_lock(thread) {
         process.wait_for_lock(thread)?;
@@ -52,9 +56,14 @@ fn start_afresh(accounts: &mut MaybeUninit<Accounts>) {
 }
 
 #[cold]
-fn create() -> Option<&'static Process> {
-    let mapping = Mapping::wiped_on_fork(size_of::<Process>()).ok()?;
-    if PROCESS.compare_exchange(null_mut(), mapping.start(), AcqRel, Acquire).is_ok() {
+fn create(inherited: Option<&Process>) -> Option<&'static Process> {
+    let mapping = Mapping::zeroed(size_of::<Process>()).ok()?;
+    if mapping.wipe_on_fork().is_err() {
+        // SAFETY: the mapping is this long, and no other thread knows it yet.
+        unsafe { (*mapping.start::<Process>()).id = sys::process_id() };
+    }
+    let inherited = inherited.map_or(null_mut(), |process| core::ptr::from_ref(process).cast_mut());
+    if PROCESS.compare_exchange(inherited, mapping.start(), AcqRel, Acquire).is_ok() {
         core::mem::forget(mapping);
     }
     // SAFETY: the pointer is to this mapping or to that of a faster thread, and neither is unmapped.

@@ -5,6 +5,7 @@
 
 use core::ffi::c_int;
 
+use crate::layout::CONTROL_DEVICE_NUMBER;
 use crate::sys::{self, Stat};
 
 pub type Handle = u32;
@@ -31,6 +32,11 @@ const TRANSFER: u32 = 0xc010_46d3;
 const GET_ATTACHED_IDS: u32 = 0x201;
 const GET_ID_INFO_V2: u32 = 0x205;
 const GET_UUID_FROM_GPU_ID: u32 = 0x275;
+const EXPORT_OBJECT_TO_FD: u32 = 0x3d05;
+const IMPORT_OBJECT_FROM_FD: u32 = 0x3d06;
+const EXPORT_OBJECTS_TO_FD: u32 = 0x3d0b;
+const IMPORT_OBJECTS_FROM_FD: u32 = 0x3d0c;
+const GET_SURFACE_INFO: u32 = 0x41_0110;
 const FB_GET_INFO: u32 = 0x2080_1301;
 const FB_GET_INFO_V2: u32 = 0x2080_1303;
 
@@ -52,13 +58,29 @@ impl Name {
     pub fn sibling(self, handle: Handle) -> Self {
         Self { handle, ..self }
     }
+
+    pub fn key(self) -> u64 {
+        u64::from(self.client) << 32 | u64::from(self.handle)
+    }
+
+    pub fn from_key(key: u64) -> Self {
+        Self { client: (key >> 32) as Handle, handle: key as Handle }
+    }
 }
 
-/// The most that a memory query may show, in bytes.
+/// What a memory query may show, in bytes.
 #[derive(Clone, Copy)]
 pub struct Report {
     pub total: u64,
-    pub free: u64,
+    pub most_free: u64,
+    /// The unused part of the request. The driver counts others' managed memory as used, but evicts it when asked.
+    pub least_free: u64,
+}
+
+impl Report {
+    fn free(self, by_the_driver: u64) -> u64 {
+        by_the_driver.min(self.most_free).max(self.least_free)
+    }
 }
 
 /// An integer in the program's request, which the driver may rewrite.
@@ -117,10 +139,33 @@ pub enum Kind {
     Client,
     Device { instance: u32 },
     Subdevice,
+    AddressSpace,
     Memory { wanted: u64, granted: Field<u64> },
     Dup { source: Name },
     Free,
     Query(Query),
+    Export(Batch),
+    Import(Batch),
+}
+
+/// Objects that go into, or come out of, consecutive places of an open `/dev/nvidiactl`.
+#[derive(Clone, Copy)]
+pub struct Batch {
+    pub fd: c_int,
+    /// The objects' device or parent.
+    pub parent: Handle,
+    handles: Fields,
+    count: u16,
+    first_place: u16,
+}
+
+impl Batch {
+    /// Each place, with its object. Only for a request that the driver has accepted, which bounds the count.
+    pub fn objects(self) -> impl Iterator<Item = (u32, Handle)> {
+        let object =
+            move |at: u16| (u32::from(self.first_place) + u32::from(at), self.handles.u32(4 * usize::from(at)).get());
+        (0..self.count).map(object)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -142,7 +187,7 @@ pub fn is_request(number: u32) -> bool {
 
 /// Whether this is `/dev/nvidiactl`, the only device that takes these requests.
 pub fn is_control_device(fd: c_int) -> bool {
-    Stat::of_descriptor(fd).is_ok_and(|stat| stat.character_device == Some(195 << 8 | 255))
+    Stat::of_descriptor(fd).is_ok_and(|stat| stat.character_device == Some(CONTROL_DEVICE_NUMBER))
 }
 
 impl Request {
@@ -162,7 +207,7 @@ impl Request {
             SHORT_ALLOC => (class(fields)?, 8, 28),
             FREE => (Kind::Free, 8, 12),
             DUP => (Kind::Dup { source: Name { client: fields.u32(12).get(), handle: fields.u32(16).get() } }, 8, 24),
-            CONTROL => (Kind::Query(command(fields)?), 4, 28),
+            CONTROL => (command(fields)?, 4, 28),
             HEAP => match heap_function(fields)? {
                 query @ Kind::Query(_) => (query, 4, 20),
                 other => (other, 44, 20),
@@ -195,6 +240,8 @@ fn class(alloc: Fields) -> Option<Kind> {
         0x80 => Some(Kind::Device { instance: alloc.follow(16).map_or(0, |params| params.u32(0).get()) }),
         // `NV20_SUBDEVICE_0`
         0x2080 => Some(Kind::Subdevice),
+        // `FERMI_VASPACE_A`
+        0x90f1 => Some(Kind::AddressSpace),
         // `NV01_MEMORY_LOCAL_USER`
         0x40 => {
             let size = alloc.follow(16)?.u64(64);
@@ -204,10 +251,23 @@ fn class(alloc: Fields) -> Option<Kind> {
     }
 }
 
-fn command(control: Fields) -> Option<Query> {
+fn command(control: Fields) -> Option<Kind> {
+    // The parameters of the last four are `NV0000_CTRL_OS_UNIX_*_PARAMS`. The driver refuses any other length.
+    let params = |length: u32| control.follow(16).filter(|_| control.u32(24).get() == length);
+    let batch = |params: Fields, fd: usize, parent: usize, handles: usize, count_and_place: u32| Batch {
+        fd: params.u32(fd).get() as c_int,
+        parent: params.u32(parent).get(),
+        handles: Fields(params.0 + handles),
+        count: count_and_place as u16,
+        first_place: (count_and_place >> 16) as u16,
+    };
     match control.u32(8).get() {
-        FB_GET_INFO => control.follow(16).map(Query::List),
-        FB_GET_INFO_V2 => control.follow(16).map(Query::InlineList),
+        FB_GET_INFO => control.follow(16).map(|params| Kind::Query(Query::List(params))),
+        FB_GET_INFO_V2 => control.follow(16).map(|params| Kind::Query(Query::InlineList(params))),
+        EXPORT_OBJECT_TO_FD => params(24).map(|it| Kind::Export(batch(it, 16, 4, 12, 1))),
+        IMPORT_OBJECT_FROM_FD => params(20).map(|it| Kind::Import(batch(it, 0, 12, 16, 1))),
+        EXPORT_OBJECTS_TO_FD => params(2128).map(|it| Kind::Export(batch(it, 0, 4, 76, it.u32(2124).get()))),
+        IMPORT_OBJECTS_FROM_FD => params(652).map(|it| Kind::Import(batch(it, 0, 4, 8, it.u32(648).get()))),
         _ => None,
     }
 }
@@ -234,30 +294,34 @@ fn heap_function(heap: Fields) -> Option<Kind> {
 }
 
 impl Query {
-    /// Lowers the figures of a query that the driver has answered, and so found well formed.
-    pub fn cap(self, report: Report) {
+    /// Rewrites the figures of a query that the driver has answered, and so found well formed.
+    pub fn rewrite(self, report: Report) {
         let (count, list) = match self {
             Self::Heap(heap) => {
                 heap.u64(24).cap(report.total);
-                heap.u64(32).cap(report.free);
+                heap.u64(32).set(report.free(heap.u64(32).get()));
                 // The largest free block.
-                return heap.u64(56).cap(report.free);
+                return heap.u64(56).cap(report.most_free);
             }
             Self::List(params) => (params.u32(0).get(), params.follow(8)),
             Self::InlineList(params) => (params.u32(0).get(), Fields::at(params.0 + 4)),
         };
         let Some(list) = list else { return };
         for offset in (0..count as usize).map(|entry| entry * 8) {
-            let most = match list.u32(offset).get() {
+            let kibibytes = list.u32(offset + 4);
+            let found = u64::from(kibibytes.get()) << 10;
+            let shown = match list.u32(offset).get() {
                 // `RAM_SIZE`, `TOTAL_RAM_SIZE`, `HEAP_SIZE`, `MAPPABLE_HEAP_SIZE`, `USABLE_RAM_SIZE`
-                7 | 8 | 9 | 0xa | 0x20 => report.total,
-                // `LARGEST_FREE_REGION_SIZE_KB`, `HEAP_FREE`
-                0x12 | 0x16 => report.free,
+                7 | 8 | 9 | 0xa | 0x20 => found.min(report.total),
+                // `LARGEST_FREE_REGION_SIZE_KB`
+                0x12 => found.min(report.most_free),
+                // `HEAP_FREE`
+                0x16 => report.free(found),
                 // `HEAP_RECLAIMABLE`, which would promise more than is free
                 0x44 => 0,
                 _ => continue,
             };
-            list.u32(offset + 4).cap(u32::try_from(most >> 10).unwrap_or(u32::MAX));
+            kibibytes.set(u32::try_from(shown >> 10).unwrap_or(u32::MAX));
         }
     }
 }
@@ -279,6 +343,19 @@ pub fn uuid_of(fd: c_int, client: Handle, instance: u32) -> Option<Uuid> {
     (matches!(uuid, [b'G', b'P', b'U', b'-', ..]) && uuid.iter().all(u8::is_ascii_graphic)).then_some(uuid)
 }
 
+/// Asks the driver how large an object is. `None` unless it is video memory.
+pub fn size_of_video_memory(fd: c_int, object: Name) -> Option<u64> {
+    const ADDR_SPACE_TYPE: u32 = 9;
+    const VIDMEM: u32 = 2;
+    /// In pages of 4Ki.
+    const PHYS_SIZE: u32 = 7;
+    let mut list = [ADDR_SPACE_TYPE, 0, PHYS_SIZE, 0];
+    let address = list.as_mut_ptr() as usize;
+    ask_object(fd, object, GET_SURFACE_INFO, &mut [2, 0, address as u32, (address >> 32) as u32])
+        .filter(|&status| status == OK && list[1] == VIDMEM)
+        .map(|_| u64::from(list[3]) << 12)
+}
+
 /// In doubt, true.
 pub fn has_client(fd: c_int, client: Handle) -> bool {
     is_control_device(fd)
@@ -290,11 +367,15 @@ pub fn has_client(fd: c_int, client: Handle) -> bool {
 
 /// Sends a command to a client and returns its status.
 fn ask(fd: c_int, client: Handle, command: u32, params: &mut [u32]) -> Option<u32> {
+    ask_object(fd, Name { client, handle: client }, command, params)
+}
+
+fn ask_object(fd: c_int, Name { client, handle }: Name, command: u32, params: &mut [u32]) -> Option<u32> {
     let address = params.as_mut_ptr() as usize;
-    let words = [client, client, command, 0, address as u32, (address >> 32) as u32, size_of_val(params) as u32, OK];
+    let words = [client, handle, command, 0, address as u32, (address >> 32) as u32, size_of_val(params) as u32, OK];
     #[repr(align(8))]
     struct Control([u32; 8]);
     let mut control = Control(words);
-    // SAFETY: the request gives the parameters' true length, and these commands hold no further pointer.
+    // SAFETY: the request gives the parameters' true length, and any list that they point to is as long as they say.
     unsafe { sys::ioctl(fd, CONTROL, &raw mut control as usize) }.ok().map(|_| control.0[7])
 }

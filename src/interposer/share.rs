@@ -2,9 +2,10 @@
 
 use core::sync::atomic::{AtomicU64, Ordering};
 
-use crate::layout::{LEDGERS, LIMITS, NO_CEILING, PROCESS_OVERHEAD, ROOT, decode_limit};
+use crate::exports::Exports;
+use crate::layout::{BOUNDS_SUFFIX, Bounds, LEDGERS, LIMITS, PROCESS_OVERHEAD, ROOT, decode_limit};
 use crate::ledger::{Fault, Ledger};
-use crate::rm::{Report, Uuid};
+use crate::rm::{Handle, Report, Uuid};
 use crate::sys::{Access, ENOENT, File, Mapping, Stat};
 use crate::text::{Text, explain_refusal};
 
@@ -19,34 +20,34 @@ pub struct Share {
 }
 
 struct Quota {
-    limit: Limit,
+    limit_path: Text,
+    limit: Setting<2>,
+    bounds: Option<Setting<3>>,
     ledger: Ledger,
     unpaid_overhead: u64,
 }
 
-/// The node changes the file while processes run, so it is mapped.
-struct Limit {
-    path: Text,
-    mapping: Mapping,
-}
+/// A file of `WORDS` words. The node changes it while processes run, so it is mapped.
+struct Setting<const WORDS: usize>(Mapping);
 
-impl Limit {
-    fn open(path: Text) -> Option<Self> {
-        let map = |file: File| file.stat().ok().filter(|stat| stat.size == 16).and(file.map(16, Access::Read).ok());
-        let Some(mapping) = File::open(path.as_c_str(), Access::Read).ok().and_then(map) else {
-            explain_refusal(&path, BROKEN);
-            return None;
-        };
-        Some(Self { path, mapping })
+impl<const WORDS: usize> Setting<WORDS> {
+    fn open(path: &Text) -> Option<Self> {
+        let (mapping, _) = File::open(path.as_c_str(), Access::Read).ok()?.map_whole(8 * WORDS, Access::Read)?;
+        Some(Self(mapping))
     }
 
-    fn bytes(&self) -> Option<u64> {
+    fn read(&self) -> [[u8; 8]; WORDS] {
         // SAFETY: the mapping is this long, and relaxed loads are allowed on read-only memory.
-        let words: &[AtomicU64; 2] = unsafe { &*self.mapping.start() };
-        let content = words.each_ref().map(|word| word.load(Ordering::Relaxed).to_ne_bytes());
-        let bytes = decode_limit(content.as_flattened());
+        let words: &[AtomicU64; WORDS] = unsafe { &*self.0.start() };
+        words.each_ref().map(|word| word.load(Ordering::Relaxed).to_ne_bytes())
+    }
+}
+
+impl Quota {
+    fn ceiling(&self) -> Option<u64> {
+        let bytes = decode_limit(self.limit.read().as_flattened());
         if bytes.is_none() {
-            explain_refusal(&self.path, BROKEN);
+            explain_refusal(&self.limit_path, BROKEN);
         }
         bytes
     }
@@ -58,12 +59,15 @@ impl Share {
     }
 
     #[inline(always)]
-    pub fn reserve(&mut self, bytes: u64) -> bool {
+    pub fn reserve(&mut self, client: Handle, bytes: u64) -> bool {
         let Some(quota) = self.quota() else { return self.is_unlimited };
         let charge = bytes + quota.unpaid_overhead;
-        let is_granted = quota.limit.bytes().is_some_and(|limit| quota.ledger.reserve(charge, limit));
+        let is_granted = quota.ceiling().is_some_and(|limit| quota.ledger.reserve(charge, limit));
         if is_granted {
             quota.unpaid_overhead = 0;
+            if let Some(exports) = &mut quota.ledger.exports {
+                exports.note_own_client(client);
+            }
         }
         is_granted
     }
@@ -75,18 +79,24 @@ impl Share {
         }
     }
 
-    /// The most that a memory query may show, or `None` to leave it alone. `free` is the most `reserve` would grant.
-    pub fn report(&mut self) -> Option<Report> {
-        const NOTHING_FREE: Report = Report { total: u64::MAX, free: 0 };
+    pub fn exports(&mut self) -> Option<&Exports> {
+        self.quota()?.ledger.exports.as_ref()
+    }
+
+    /// What a memory query may show, or `None` to leave it alone. A process that only watches, as `nvidia-smi` does,
+    /// will pay no overhead, and is shown none.
+    pub fn report(&mut self, only_watches: bool) -> Option<Report> {
+        const NOTHING_FREE: Report = Report { total: u64::MAX, most_free: 0, least_free: 0 };
         let Some(quota) = self.quota() else { return (!self.is_unlimited).then_some(NOTHING_FREE) };
-        match quota.limit.bytes() {
-            None => Some(NOTHING_FREE),
-            Some(NO_CEILING) => None,
-            Some(total) => {
-                let free = total.saturating_sub(quota.ledger.used()).saturating_sub(quota.unpaid_overhead);
-                Some(Report { total, free })
-            }
-        }
+        let Some(ceiling) = quota.ceiling() else { return Some(NOTHING_FREE) };
+        let bounds = quota.bounds.as_ref().and_then(|file| Bounds::decode(file.read())).unwrap_or_default();
+        let used = quota.ledger.used().saturating_add(if only_watches { 0 } else { quota.unpaid_overhead });
+        Some(Report {
+            // CUDA reads the total once, so a borrower's must not be the ceiling of that moment.
+            total: ceiling.max(bounds.limit),
+            most_free: ceiling.saturating_sub(used),
+            least_free: bounds.request.min(ceiling).saturating_sub(used),
+        })
     }
 
     fn quota(&mut self) -> Option<&mut Quota> {
@@ -107,11 +117,21 @@ impl Share {
         let root = Stat::of_path(c"/").inspect_err(|_| explain_refusal("/", BROKEN)).ok()?.id;
         let name = Text::new("/").then_number(root.device).then("-").then_number(root.inode);
         let path = |kind| directory.clone().then("/").then(kind).then(&name);
-        let limit = Limit::open(path(LIMITS))?;
+        let Some(limit) = Setting::open(&path(LIMITS)) else {
+            explain_refusal(path(LIMITS), BROKEN);
+            return None;
+        };
+        let bounds = Setting::open(&path(LIMITS).then(BOUNDS_SUFFIX));
         let ledger = Ledger::join(path(LEDGERS)).inspect_err(|fault| {
             explain_refusal(path(LEDGERS), if *fault == Fault::Full { "has no room for a process" } else { BROKEN });
         });
-        self.quota = Some(Quota { limit, ledger: ledger.ok()?, unpaid_overhead: PROCESS_OVERHEAD });
+        self.quota = Some(Quota {
+            limit_path: path(LIMITS),
+            limit,
+            bounds,
+            ledger: ledger.ok()?,
+            unpaid_overhead: PROCESS_OVERHEAD,
+        });
         Some(())
     }
 }

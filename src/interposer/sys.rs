@@ -12,6 +12,7 @@ mod arch {
     pub const IOCTL: usize = 16;
     pub const MADVISE: usize = 28;
     pub const NANOSLEEP: usize = 35;
+    pub const GETPID: usize = 39;
     pub const FCNTL: usize = 72;
     pub const OPENAT: usize = 257;
     pub const FSTATAT: usize = 262;
@@ -31,6 +32,7 @@ mod arch {
     pub const WRITE: usize = 64;
     pub const FSTATAT: usize = 79;
     pub const NANOSLEEP: usize = 101;
+    pub const GETPID: usize = 172;
     pub const MUNMAP: usize = 215;
     pub const MMAP: usize = 222;
     pub const MADVISE: usize = 233;
@@ -106,6 +108,11 @@ pub fn sleep_micros(micros: u16) {
     let _ = unsafe { call(arch::NANOSLEEP, [&raw const time as usize]) };
 }
 
+pub fn process_id() -> usize {
+    // SAFETY: the call takes no argument.
+    unsafe { call(arch::GETPID, []) }.unwrap_or_default()
+}
+
 #[cfg(shared_library)]
 pub fn exit(code: usize) -> ! {
     loop {
@@ -161,6 +168,25 @@ pub enum Lock {
     Release = 2,
 }
 
+/// Never waits. The lock belongs to the open file, and lasts while a descriptor or a mapping refers to that.
+pub fn lock_byte(fd: c_int, byte: u64, lock: Lock) -> Result<()> {
+    const F_OFD_SETLK: usize = 37;
+    lock_command(fd, F_OFD_SETLK, lock, byte, 1).map(drop)
+}
+
+/// Whether an open file other than that of `fd` has a lock in the range. In doubt, true.
+pub fn is_locked_by_another(fd: c_int, start: u64, length: u64) -> bool {
+    const F_OFD_GETLK: usize = 36;
+    lock_command(fd, F_OFD_GETLK, Lock::Exclusive, start, length) != Ok(Lock::Release as u16)
+}
+
+/// Returns the type of lock that the kernel leaves in the request.
+fn lock_command(fd: c_int, command: usize, lock: Lock, start: u64, length: u64) -> Result<u16> {
+    let mut flock = [lock as u64, start, length, 0];
+    // SAFETY: the kernel reads and writes a `struct flock`: type and whence, start, length, and process ID.
+    unsafe { call(arch::FCNTL, [fd as usize, command, &raw mut flock as usize]) }.map(|_| flock[0] as u16)
+}
+
 pub struct File(c_int);
 
 impl File {
@@ -175,17 +201,19 @@ impl File {
         Stat::of_descriptor(self.0)
     }
 
-    /// Never waits. The lock belongs to the open file, and lasts while a descriptor or a mapping refers to that.
-    pub fn lock_byte(&self, byte: usize, lock: Lock) -> Result<()> {
-        const F_OFD_SETLK: usize = 37;
-        let flock = [lock as usize, byte, 1, 0];
-        // SAFETY: the kernel reads a `struct flock`: type and whence, start, length, and process ID.
-        unsafe { call(arch::FCNTL, [self.0 as usize, F_OFD_SETLK, &raw const flock as usize]) }.map(drop)
+    pub fn fd(&self) -> c_int {
+        self.0
     }
 
-    pub fn map(&self, length: usize, access: Access) -> Result<Mapping> {
+    pub fn lock_byte(&self, byte: usize, lock: Lock) -> Result<()> {
+        lock_byte(self.0, byte as u64, lock)
+    }
+
+    /// Maps the whole of a file that must have this length.
+    pub fn map_whole(&self, length: usize, access: Access) -> Option<(Mapping, FileId)> {
         const MAP_SHARED: usize = 1;
-        Mapping::new(length, access, MAP_SHARED, self.0)
+        let stat = self.stat().ok().filter(|stat| stat.size == length as u64)?;
+        Some((Mapping::new(length, access, MAP_SHARED, self.0).ok()?, stat.id))
     }
 }
 
@@ -207,12 +235,11 @@ impl Mapping {
         Self::new(length, Access::ReadWrite, MAP_PRIVATE_ANONYMOUS, -1)
     }
 
-    /// As `zeroed`, and zero again in the child of a `fork`.
-    pub fn wiped_on_fork(length: usize) -> Result<Self> {
+    /// Makes a zeroed mapping zero again in the child of a `fork`.
+    pub fn wipe_on_fork(&self) -> Result<()> {
         const MADV_WIPEONFORK: usize = 18;
-        let mapping = Self::zeroed(length)?;
-        // SAFETY: nothing uses the range yet.
-        unsafe { call(arch::MADVISE, [mapping.address, length, MADV_WIPEONFORK]) }.map(|_| mapping)
+        // SAFETY: the advice changes nothing in this process.
+        unsafe { call(arch::MADVISE, [self.address, self.length, MADV_WIPEONFORK]) }.map(drop)
     }
 
     fn new(length: usize, access: Access, flags: usize, fd: c_int) -> Result<Self> {
