@@ -93,8 +93,10 @@ spec:
                   rule: >-
                     string(self).matches('^[+]?([0-9]+[.]?[0-9]*|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$') && [quantity(string(self))].all(q, q.compareTo(quantity('1Mi')) >= 0 && q.compareTo(quantity('1Pi')) <= 0)
               minRequest:
-                default: 512Mi
-                description: Smaller requests and limits rise to this. A CUDA context needs about 512Mi.
+                default: 1Gi
+                description: >-
+                  Smaller requests and limits rise to this. A CUDA context alone can take over
+                  512Mi.
                 maxLength: 64
                 nullable: false
                 x-kubernetes-int-or-string: true

@@ -36,7 +36,7 @@ pub struct GpuSharingPolicySpec {
     /// How many allocations one GPU takes.
     #[schemars(range(min = 1, max = 1024))]
     pub max_shares_per_gpu: u32,
-    /// Smaller requests and limits rise to this. A CUDA context needs about 512Mi.
+    /// Smaller requests and limits rise to this. A CUDA context alone can take over 512Mi.
     #[schemars(schema_with = "positive_amount")]
     pub min_request: Mib,
     /// Memory held back on each GPU, beyond what the NVIDIA driver reserves.
@@ -66,7 +66,7 @@ impl Default for GpuSharingPolicySpec {
             priority: 0,
             enforcement: Enforcement::Auto,
             max_shares_per_gpu: 48,
-            min_request: Mib(512),
+            min_request: Mib::gib(1),
             reserved_memory: Mib(0),
             memory_override: None,
             borrowing: Borrowing::Unreserved,

@@ -32,6 +32,10 @@ pub struct GpuUsage {
     pub max_shares: u32,
     /// By all processes. It is read only while a claim holds the GPU.
     pub used: Option<Mib>,
+    /// In use, but by no container: managed memory, the driver's own, and that of processes outside all claims.
+    pub unexplained: Option<Mib>,
+    /// The last of those, which cannot be evicted and is never lent.
+    pub unexplained_pinned: Option<Mib>,
     /// Those with a request or limit. A claim of a whole GPU has none.
     pub containers: Vec<ContainerUsage>,
 }

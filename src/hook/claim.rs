@@ -7,7 +7,8 @@ use anyhow::{Result, bail, ensure};
 use vramshare_api::Mode;
 use vramshare_limits::account::Account;
 use vramshare_limits::cgroup::Cgroup;
-use vramshare_limits::holder::{Container, Holder, InterposerFiles, Limiter, Part};
+use vramshare_limits::holder::{Container, Holder, Limiter, Part};
+use vramshare_limits::interposer_files::InterposerFiles;
 use vramshare_limits::nvml::Nvml;
 use vramshare_limits::share::{self, Share};
 
@@ -22,18 +23,31 @@ pub struct Claim {
     pub plugin_directory: PathBuf,
     pub shares: Vec<Share>,
     pub only_mounted: bool,
+    /// The claim's GPUs that take cgroup limits, but on which it sets none.
+    pub gpus_to_clear: Vec<String>,
 }
 
 impl Claim {
+    pub fn gpus(&self) -> Vec<String> {
+        self.shares.iter().map(|share| &share.gpu).chain(&self.gpus_to_clear).cloned().collect()
+    }
+
     pub fn apply(&self, state: &State, nvml: &Nvml) -> Result<()> {
         let is_complete =
             !self.uid.is_empty() && self.run_directory.is_absolute() && self.plugin_directory.is_absolute();
-        ensure!(is_complete, "--share needs --claim-uid, --run-dir and --plugin-dir");
+        ensure!(is_complete, "--share and --clear-gpu need --claim-uid, --run-dir and --plugin-dir");
         let cgroup = Cgroup::of_process(state.pid)?;
         let container = state.container(self.name.split('/').next().unwrap_or_default());
         let needs_config = self.only_mounted || self.shares.iter().any(|share| share.mode == Mode::Interposer);
         let config = if needs_config { state.config()? } else { Config::default() };
 
+        for gpu in &self.gpus_to_clear {
+            // The hook of another of the container's claims may have set a limit a moment ago.
+            let holders = Account::new(&self.run_directory, gpu).holders()?.running;
+            if !holders.iter().any(|holder| holder.cgroup == cgroup && holder.is_limited_by_cgroup()) {
+                nvml.clear_limits(gpu, &cgroup.path)?;
+            }
+        }
         for share in &self.shares {
             let mark = share::mark(&self.uid, share.index);
             if self.only_mounted && !config.mounts.iter().any(|mount| mount.destination == mark) {

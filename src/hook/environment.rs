@@ -9,7 +9,12 @@ use vramshare_limits::share::{LIMIT_VARIABLE, REQUEST_VARIABLE};
 use crate::oci::State;
 
 pub fn apply(gpus: &[String], state: &State, nvml: &Nvml) -> Result<()> {
-    let Some(limits) = limits(&state.config()?.process.env.unwrap_or_default())? else { return Ok(()) };
+    let Some(limits) = limits(&state.config()?.process.env.unwrap_or_default())? else {
+        // A container that asks for no limit must start on any host, so this may fail.
+        let clear = |cgroup: Cgroup| gpus.iter().try_for_each(|gpu| nvml.clear_limits(gpu, &cgroup.path));
+        let _ = Cgroup::of_process(state.pid).and_then(clear);
+        return Ok(());
+    };
     let cgroup = Cgroup::of_process(state.pid)?;
     gpus.iter().try_for_each(|gpu| nvml.set_limits(gpu, &cgroup.path, limits))
 }

@@ -25,7 +25,8 @@ Under Docker or Podman, limits come from NVIDIA_GPU_MEMORY_REQUEST and NVIDIA_GP
 In a claim's CDI file, limits come from the arguments alone:
   --claim NAMESPACE/NAME  --claim-uid UID  --run-dir DIR  --plugin-dir DIR
   --share index=N,gpu=UUID,request=SIZE,limit=SIZE|none,consumers=N,mode=cgroup|interposer
-  --only-mounted       skip the shares of requests that the container does not name";
+  --only-mounted       skip the shares of requests that the container does not name
+  --clear-gpu UUID     remove any cgroup limit that an ended container left there; may be repeated";
 
 // SAFETY: with `no_main`, nothing else has this name.
 #[cfg_attr(not(test), unsafe(no_mangle))]
@@ -54,6 +55,7 @@ fn run() -> Result<()> {
             Long("run-dir") => claim.run_directory = parser.value()?.into(),
             Long("plugin-dir") => claim.plugin_directory = parser.value()?.into(),
             Long("share") => claim.shares.push(parser.value()?.parse()?),
+            Long("clear-gpu") => claim.gpus_to_clear.push(parser.value()?.string()?),
             Long("only-mounted") => claim.only_mounted = true,
             Long("help") | Short('h') => return print(USAGE),
             Long("version") => return print(concat!("vramshare-hook ", env!("CARGO_PKG_VERSION"))),
@@ -61,12 +63,12 @@ fn run() -> Result<()> {
         }
     }
     ensure!(has_command, "the command apply-cuda-memory-limits is missing; see --help");
-    ensure!(gpus.is_empty() != claim.shares.is_empty(), "give either --gpu-id or --share; see --help");
+    ensure!(gpus.is_empty() != claim.gpus().is_empty(), "give either --gpu-id or --share; see --help");
     fail_after(timeout);
 
     let state = oci::State::from_stdin()?;
     // The kernel releases the driver at exit, sooner than NVML's own shutdown does.
-    let nvml = std::mem::ManuallyDrop::new(Nvml::new(&driver_root));
+    let nvml = std::mem::ManuallyDrop::new(Nvml::for_gpus(&driver_root, [claim.gpus(), gpus.clone()].concat()));
     if gpus.is_empty() {
         claim.apply(&state, &nvml).with_context(|| format!("claim {}", claim.name))
     } else {

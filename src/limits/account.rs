@@ -12,12 +12,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use vramshare_api::{Borrowing, Mib};
 
-use crate::ceilings::{Demand, Division, Terms, divide};
+use crate::ceilings::{Demand, Division, Terms, capped, divide};
 use crate::cgroup::Cgroup;
 use crate::files::{self, Stamp, Sync};
 use crate::holder::{Container, Holder, Part};
 use crate::nvml::{Limits, Nvml};
-use crate::usage::Meter;
+use crate::usage::{Meter, Usage};
 
 #[derive(Clone)]
 pub struct Account {
@@ -35,6 +35,9 @@ pub struct Holders {
     pub ended: Vec<Holder>,
     /// The capacity of the last division.
     capacity: Mib,
+    /// What processes outside all claims held at the last reading.
+    #[serde(default)]
+    foreign: Mib,
 }
 
 impl Account {
@@ -104,22 +107,23 @@ impl Account {
 
 impl Holders {
     /// `used` gives a holder's use by its position.
-    fn divide(&self, terms: &Terms, used: impl Fn(usize) -> Mib) -> Division {
+    fn divide(&self, terms: &Terms, foreign: Mib, used: impl Fn(usize) -> Mib) -> Division {
         let demand = |(position, holder): (usize, &Holder)| Demand {
             request: holder.request(),
             limit: holder.limit(),
             kept: used(position).min(holder.allowed),
             ceiling: holder.ceiling(),
         };
-        divide(terms, self.capacity, &self.running.iter().enumerate().map(demand).collect::<Vec<_>>())
+        divide(terms, self.capacity, foreign, &self.running.iter().enumerate().map(demand).collect::<Vec<_>>())
     }
 
     /// Whether this reading calls for no change, so that the lock need not be taken.
-    pub fn are_settled(&self, terms: &Terms, used: &[Mib]) -> bool {
-        let division = self.divide(terms, |position| used[position]);
-        let mut holders = self.running.iter().zip(division.ceilings).zip(used);
-        holders.all(|((holder, ceiling), used)| {
-            holder.limits == Some(limits_of(holder, terms, ceiling)) && holder.allowed == allowed_after(holder, *used)
+    pub fn are_settled(&self, terms: &Terms, usage: &Usage) -> bool {
+        let division = self.divide(terms, usage.foreign, |position| usage.by_holder[position]);
+        self.running.iter().enumerate().all(|(position, holder)| {
+            holder.limits == Some(limits_of(holder, terms, division.ceilings[position]))
+                && holder.allowed == allowed_after(holder, usage.by_holder[position])
+                && holder.uncharged <= usage.uncharged[position]
         })
     }
 
@@ -160,7 +164,14 @@ impl Locked<'_> {
         let running = &mut self.holders.running;
         let position = running.iter().position(|holder| holder.cgroup == *cgroup).unwrap_or_else(|| {
             let (container, cgroup) = (container.clone(), cgroup.clone());
-            running.push(Holder { container, cgroup, parts: Vec::new(), limits: None, allowed: Mib(0) });
+            running.push(Holder {
+                container,
+                cgroup,
+                parts: Vec::new(),
+                limits: None,
+                allowed: Mib(0),
+                uncharged: Mib(0),
+            });
             running.len() - 1
         });
         let holder = &mut running[position];
@@ -170,12 +181,24 @@ impl Locked<'_> {
         holder
     }
 
-    /// Brings every ceiling in line with the terms. Use is read only where a ceiling might otherwise drop below it.
+    /// For a container that ran before it was admitted. What it took then is recalled with the usual grace.
+    pub fn admit_running(&mut self, container: &Container, cgroup: &Cgroup, part: Part) {
+        let (nvml, account, size) = (self.nvml, self.account, self.terms.size);
+        let holder = self.admit(container, cgroup, part);
+        holder.allowed = Mib::MAX;
+        // Without a reading the watchdog still holds it to its ceiling.
+        if let Ok(usage) = Meter::default().read(nvml, &account.gpu, size, std::slice::from_ref(holder)) {
+            holder.uncharged = usage.uncharged[0];
+        }
+    }
+
+    /// Brings every ceiling in line with the terms. Use is read only where it can change a ceiling.
     pub fn settle(&mut self) -> Result<()> {
         self.holders.retire(|holder| holder.may_borrow() && !holder.cgroup.is_alive());
-        let if_full = self.holders.divide(&self.terms, |_| Mib::MAX);
-        if if_full != self.holders.divide(&self.terms, |_| Mib(0)) {
-            return self.settle_by_use(self.read_use().ok());
+        let if_full = self.holders.divide(&self.terms, self.terms.size, |_| Mib::MAX);
+        if if_full != self.holders.divide(&self.terms, Mib(0), |_| Mib(0)) {
+            let used = self.read_use().ok();
+            return self.settle_by_use(used);
         }
         self.lower(&if_full)?;
         self.raise(&if_full)
@@ -191,22 +214,25 @@ impl Locked<'_> {
     }
 
     /// How much can be reserved beside what borrowers have in use.
-    pub fn room(&self) -> Result<Mib> {
+    pub fn room(&mut self) -> Result<Mib> {
         if !self.terms.enforced || self.terms.borrowing == Borrowing::Idle {
             return Ok(Mib::MAX);
         }
-        let room_beside = |used: Vec<Mib>| {
-            let borrowed: Mib = self
-                .holders
-                .running
-                .iter()
-                .zip(used)
-                .map(|(holder, used)| used.min(holder.allowed) - holder.request())
-                .sum();
-            self.holders.capacity.max(self.terms.capacity) - borrowed
-        };
-        let at_least = room_beside(self.holders.running.iter().map(|holder| holder.allowed).collect());
-        Ok(if at_least >= self.terms.reserved { at_least } else { room_beside(self.read_use()?) })
+        let at_most: Vec<Mib> = self.holders.running.iter().map(|holder| holder.allowed).collect();
+        if self.room_beside(&at_most) >= self.terms.reserved {
+            return Ok(self.room_beside(&at_most));
+        }
+        let used = self.read_use()?;
+        Ok(self.room_beside(&used))
+    }
+
+    fn room_beside(&self, used: &[Mib]) -> Mib {
+        let loans =
+            self.holders.running.iter().zip(used).map(|(holder, used)| holder.allowed.min(*used) - holder.request());
+        let borrowed: Mib = loans.sum();
+        let capacity = self.holders.capacity.max(self.terms.capacity);
+        // Only borrowers can be waited for. Foreign memory may never come back.
+        if borrowed == Mib(0) { capacity } else { capacity.min(self.terms.size - self.holders.foreign) - borrowed }
     }
 
     fn save(&mut self) -> Result<()> {
@@ -221,8 +247,9 @@ impl Locked<'_> {
     fn settle_by_use(&mut self, mut used: Option<Vec<Mib>>) -> Result<()> {
         // A borrower can grow between a reading and the drop of its ceiling, so each drop is followed by a new reading.
         for _ in 0..8 {
-            let division =
-                self.holders.divide(&self.terms, |position| used.as_ref().map_or(Mib::MAX, |it| it[position]));
+            let division = self.holders.divide(&self.terms, self.holders.foreign, |position| {
+                used.as_ref().map_or(Mib::MAX, |it| it[position])
+            });
             if !self.lower(&division)? || used.is_none() {
                 return self.raise(&division);
             }
@@ -231,14 +258,21 @@ impl Locked<'_> {
         self.settle_by_use(None)
     }
 
-    /// Also sets each recalled ceiling again. Where the driver still refuses it, the holder counts as using all that it
-    /// could take back.
-    fn read_use(&self) -> Result<Vec<Mib>> {
-        let (gpu, holders) = (&self.account.gpu, &self.holders.running);
-        let mut used = Meter::default().read(self.nvml, gpu, self.terms.size, holders)?.by_holder;
-        for (holder, used) in holders.iter().zip(&mut used) {
-            let is_recalled = |limits: &Limits| limits.hard.is_some_and(|ceiling| ceiling < holder.allowed);
-            if let Some(limits) = holder.limits.filter(|limits| is_recalled(limits) && holder.cgroup.is_alive()) {
+    /// Reads each holder's use, and sets again the limits that depend on it: a recalled ceiling, and one that leaves room
+    /// for uncharged memory. Where the driver still refuses it, the holder counts as using all that it could take back.
+    fn read_use(&mut self) -> Result<Vec<Mib>> {
+        let gpu = &self.account.gpu;
+        let usage = Meter::default().read(self.nvml, gpu, self.terms.size, &self.holders.running)?;
+        self.holders.foreign = usage.foreign;
+        let mut used = usage.by_holder;
+        for ((holder, used), uncharged) in self.holders.running.iter_mut().zip(&mut used).zip(usage.uncharged) {
+            // It never grows: a free between the reading's two halves must not cost a container its request.
+            let has_freed_uncharged = uncharged < holder.uncharged;
+            holder.uncharged = holder.uncharged.min(uncharged);
+            let is_recalled = holder.ceiling().is_some_and(|ceiling| ceiling < holder.allowed);
+            if let Some(limits) =
+                holder.limits.filter(|_| (is_recalled || has_freed_uncharged) && holder.cgroup.is_alive())
+            {
                 let in_force = holder.enforce(self.nvml, gpu, limits)?;
                 *used = in_force.filter(|hard| Some(*hard) > limits.hard).unwrap_or_default().max(*used);
             }
@@ -274,9 +308,12 @@ impl Locked<'_> {
         self.save()?;
         let mut outcome = Ok(());
         for (position, limits, is_new) in changed {
-            let result = self.holders.running[position].enforce(self.nvml, &self.account.gpu, limits);
+            let holder = &self.holders.running[position];
+            let shown =
+                holder.show_bounds(limits.soft, capped(holder.request(), holder.limit(), self.terms.max_limit_ratio));
+            let result = holder.enforce(self.nvml, &self.account.gpu, limits).and(shown);
             if is_new {
-                outcome = outcome.and(result.map(drop));
+                outcome = outcome.and(result);
             }
         }
         outcome

@@ -42,8 +42,8 @@ pub fn capped(request: Mib, limit: Option<Mib>, ratio: Option<f64>) -> Option<Mi
     limit.into_iter().chain(cap).min()
 }
 
-/// `previous_capacity` is that of the previous division.
-pub fn divide(terms: &Terms, previous_capacity: Mib, demands: &[Demand]) -> Division {
+/// `previous_capacity` is that of the previous division. `foreign` is the memory that processes outside all claims hold.
+pub fn divide(terms: &Terms, previous_capacity: Mib, foreign: Mib, demands: &[Demand]) -> Division {
     // A lowered ratio stops growth and takes nothing away: only a reservation does that.
     let limit_of = |demand: &Demand| {
         let cap = capped(demand.request, demand.limit, terms.max_limit_ratio)?;
@@ -54,15 +54,17 @@ pub fn divide(terms: &Terms, previous_capacity: Mib, demands: &[Demand]) -> Divi
     let reserved = terms.reserved.max(demands.iter().map(|demand| demand.request).sum());
     let borrowed: Mib = loans.iter().copied().sum();
     let capacity = terms.capacity.max(previous_capacity.min(terms.size).min(reserved + borrowed));
+    // What the policy holds back is meant for such processes, so only the rest of their memory is missing here.
+    let lendable = capacity.min(terms.size - foreign);
 
     match terms.borrowing {
         Borrowing::Idle => {
-            loans = demands.iter().zip(wants).map(|(it, want)| want.min(capacity - it.request)).collect()
+            loans = demands.iter().zip(wants).map(|(it, want)| want.min(lendable - it.request)).collect()
         }
-        Borrowing::Unreserved if reserved + borrowed > capacity => {
-            recall(&mut loans, demands, reserved + borrowed - capacity)
+        Borrowing::Unreserved if reserved + borrowed > lendable => {
+            recall(&mut loans, demands, reserved + borrowed - lendable)
         }
-        Borrowing::Unreserved => lend_evenly(&mut loans, &wants, capacity - reserved - borrowed),
+        Borrowing::Unreserved => lend_evenly(&mut loans, &wants, lendable - reserved - borrowed),
     }
     let ceiling_of = |(demand, loan): (&Demand, Mib)| {
         let ceiling = demand.request + loan;
@@ -120,7 +122,7 @@ mod tests {
             kept: Mib::gib(kept),
             ceiling: None,
         };
-        let division = divide(terms, GPU, &demands.iter().map(demand).collect::<Vec<_>>());
+        let division = divide(terms, GPU, Mib(0), &demands.iter().map(demand).collect::<Vec<_>>());
         division.ceilings.iter().map(|ceiling| ceiling.map(|it| it.0 / 1024)).collect()
     }
 
@@ -148,7 +150,7 @@ mod tests {
             kept: Mib::gib(kept),
             ceiling: Some(Mib::gib(ceiling)),
         };
-        let division = divide(&terms(Mib::gib(30)), GPU, &[demand(30, 25), demand(35, 35)]);
+        let division = divide(&terms(Mib::gib(30)), GPU, Mib(0), &[demand(30, 25), demand(35, 35)]);
         assert_eq!(division.ceilings, [Some(Mib::gib(25)), Some(Mib::gib(35))]);
     }
 
@@ -159,6 +161,15 @@ mod tests {
         let held_back = Terms { capacity: Mib::gib(60), ..terms(Mib::gib(8)) };
         assert_eq!(ceilings(&held_back, &[(8, None, 70)]), [Some(70)]);
         assert_eq!(ceilings(&held_back, &[(8, None, 20)]), [Some(60)]);
+    }
+
+    #[test]
+    fn foreign_memory_is_not_lent_and_comes_first_out_of_what_is_held_back() {
+        let demand = Demand { request: Mib::gib(8), limit: None, kept: Mib(0), ceiling: None };
+        let ceiling = |terms: &Terms, foreign| divide(terms, Mib(0), Mib::gib(foreign), &[demand]).ceilings[0];
+        let held_back = Terms { capacity: Mib::gib(70), ..terms(Mib::gib(8)) };
+        assert_eq!([4, 30, 79].map(|foreign| ceiling(&held_back, foreign)), [70, 50, 8].map(|it| Some(Mib::gib(it))));
+        assert_eq!(ceiling(&Terms { borrowing: Borrowing::Idle, ..held_back }, 30), Some(Mib::gib(50)));
     }
 
     #[test]
@@ -186,15 +197,16 @@ mod tests {
         fn ceilings_honour_requests_and_limits_and_fit_the_gpu(
             demands in proptest::collection::vec(demand(), 1..8),
             unheld in (0..20_000u64).prop_map(Mib),
+            foreign in prop_oneof![Just(0), 0..5_000u64].prop_map(Mib),
             max_limit_ratio in proptest::option::of(1.0..4.0),
         ) {
             let reserved = unheld + demands.iter().map(|demand| demand.request).sum();
-            let division = divide(&Terms { max_limit_ratio, ..terms(reserved) }, GPU, &demands);
+            let division = divide(&Terms { max_limit_ratio, ..terms(reserved) }, GPU, foreign, &demands);
             let ceilings: Vec<Mib> = division.ceilings.iter().map(|ceiling| ceiling.unwrap_or(GPU)).collect();
-            prop_assert!(unheld + ceilings.iter().copied().sum() <= GPU);
+            prop_assert!(unheld + foreign + ceilings.iter().copied().sum() <= GPU);
 
             let needs = |demand: &Demand| demand.kept.min(demand.limit.unwrap_or(GPU)).max(demand.request);
-            let shortfall = unheld + demands.iter().map(needs).sum() - GPU;
+            let shortfall = unheld + foreign + demands.iter().map(needs).sum() - GPU;
             let taken: Mib = demands.iter().zip(&ceilings).map(|(demand, ceiling)| needs(demand) - *ceiling).sum();
             prop_assert_eq!(taken, shortfall, "only what a reservation needs is taken back");
             for (demand, ceiling) in demands.iter().zip(ceilings) {

@@ -30,6 +30,19 @@ pub fn path_of(pid: u32) -> Result<PathBuf> {
     Ok(Path::new(ROOT).join(path))
 }
 
+/// The driver charges the nearest cgroup that has its controller. On any other it may accept a limit, read it back,
+/// and never apply it.
+pub fn check_is_charged(cgroup: &Path) -> Result<()> {
+    let regions = fs::read_to_string(Path::new(ROOT).join("dmem.current")).unwrap_or_default();
+    let controller = if regions.lines().any(|region| region.starts_with("nvidia/")) { "dmem" } else { "misc" };
+    ensure!(
+        rustix::fs::access(cgroup.join(format!("{controller}.max")), rustix::fs::Access::EXISTS).is_ok(),
+        "the container's cgroup lacks the {controller} controller, so the driver would charge nothing to it; use a \
+         runtime that enables it, such as runc, or set the policy's enforcement to Interposer"
+    );
+    Ok(())
+}
+
 impl Cgroup {
     pub fn of_process(pid: u32) -> Result<Self> {
         Self::at(path_of(pid)?)
@@ -50,6 +63,10 @@ impl Cgroup {
     /// Whether it holds a process. In doubt it does, since a holder that is forgotten keeps its memory.
     pub fn is_alive(&self) -> bool {
         self.exists() && !fs::read_to_string(self.path.join("cgroup.events")).is_ok_and(|it| it.contains("populated 0"))
+    }
+
+    pub fn any_process(&self) -> Option<u32> {
+        fs::read_to_string(self.path.join("cgroup.procs")).ok()?.lines().next()?.parse().ok()
     }
 
     /// Sends SIGKILL to all its processes, as the kernel's OOM killer does.

@@ -21,6 +21,15 @@ pub enum Sync {
 
 /// Replaces a file whole or not at all. The caller holds the lock that covers it.
 pub fn replace(path: &Path, content: &[u8], mode: u32, sync: Sync) -> Result<Stamp> {
+    replace_by(path, mode, sync, |file| file.write_all(content))
+}
+
+/// The same for a file of zeros, which takes no space until it is written.
+pub fn replace_with_zeros(path: &Path, length: u64, mode: u32) -> Result<Stamp> {
+    replace_by(path, mode, Sync::No, |file| file.set_len(length))
+}
+
+fn replace_by(path: &Path, mode: u32, sync: Sync, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<Stamp> {
     let mut staged = path.as_os_str().to_owned();
     staged.push(STAGED_SUFFIX);
     let staged = Path::new(&staged);
@@ -35,7 +44,7 @@ pub fn replace(path: &Path, content: &[u8], mode: u32, sync: Sync) -> Result<Sta
             File::create_new(staged)
         })?;
         file.set_permissions(Permissions::from_mode(mode))?;
-        file.write_all(content)?;
+        fill(&mut file)?;
         if sync == Sync::ToDisk {
             file.sync_data()?;
         }

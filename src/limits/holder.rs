@@ -1,17 +1,14 @@
 //! A container that holds shares of one GPU, and the two ways of limiting it.
 
 use std::fmt;
-use std::fs::{self, OpenOptions};
-use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use vramshare_api::Mib;
 use vramshare_interposer::layout;
 
 use crate::cgroup::Cgroup;
-use crate::files::{self, Sync};
+use crate::interposer_files::InterposerFiles;
 use crate::nvml::{Limits, Nvml};
 use crate::share::{self, Share};
 
@@ -38,6 +35,17 @@ pub struct Holder {
     pub limits: Option<Limits>,
     /// The most that it can hold without having passed a ceiling. It is above the ceiling after that has dropped.
     pub allowed: Mib,
+    /// What it took before its cgroup had a limit. The driver never charges that, so it gets a limit this much lower.
+    #[serde(default)]
+    pub uncharged: Mib,
+}
+
+/// A holder's use, as far as it counts against its ceiling.
+#[derive(Clone, Copy)]
+pub struct Use {
+    pub used: Mib,
+    /// The part of it that the cgroup limit does not know of.
+    pub uncharged: Mib,
 }
 
 /// One consumer's part of a share.
@@ -93,7 +101,7 @@ impl Holder {
         self.limit() != Some(self.request())
     }
 
-    fn is_limited_by_cgroup(&self) -> bool {
+    pub fn is_limited_by_cgroup(&self) -> bool {
         self.parts.iter().any(|part| part.limiter == Limiter::Cgroup)
     }
 
@@ -110,9 +118,14 @@ impl Holder {
         if !self.is_limited_by_cgroup() {
             return Ok(limits.hard);
         }
+        let in_force = self.set_cgroup_limits(nvml, gpu, self.in_the_driver(limits))?;
+        Ok(in_force.map(|hard| hard + self.uncharged))
+    }
+
+    fn set_cgroup_limits(&self, nvml: &Nvml, gpu: &str, limits: Limits) -> Result<Option<Mib>> {
         let set = |hard| nvml.set_limits(gpu, &self.cgroup.path, Limits { hard, ..limits }).map(|()| hard);
         set(limits.hard).or_else(|error| match nvml.limits(gpu, &self.cgroup.path) {
-            // A driver may refuse a limit below current use. Then the container at least stops growing.
+            // The driver takes no limit below current use. Then the container at least stops growing.
             Ok((old, used)) if limits.hard.is_some_and(|hard| used > hard) => {
                 set(Some(used)).or_else(|error| old.hard.filter(|hard| *hard <= used).map(Some).ok_or(error))
             }
@@ -120,17 +133,33 @@ impl Holder {
         })
     }
 
-    /// The part of the use in NVML's process list that counts against a cgroup's limit. The list also has some of the
-    /// driver's own memory for each process.
-    pub fn charged(&self, nvml: &Nvml, gpu: &str, listed: Mib, processes: u64) -> Result<Mib> {
-        if !self.is_limited_by_cgroup() || listed <= self.request() {
-            return Ok(listed);
+    fn in_the_driver(&self, limits: Limits) -> Limits {
+        Limits { soft: limits.soft - self.uncharged, hard: limits.hard.map(|hard| hard - self.uncharged) }
+    }
+
+    /// Tells the interposer what the ceiling moves between.
+    pub fn show_bounds(&self, request: Mib, limit: Option<Mib>) -> Result<()> {
+        self.interposer_files().try_for_each(|files| files.set_bounds(request, limit))
+    }
+
+    /// Combines NVML's process list with what the limit has charged.
+    ///
+    /// The list lacks exported memory, and processes without a context. `unlisted` is all such memory on the GPU, and
+    /// so the most by which a charge can rightly exceed `listed`.
+    pub fn measure(&self, nvml: &Nvml, gpu: &str, listed: Mib, processes: u64, unlisted: Mib) -> Result<Use> {
+        if !self.is_limited_by_cgroup() {
+            let ledger = self.interposer_files().last().filter(|_| unlisted > Mib(0));
+            let charged = ledger.map_or(Mib(0), |files| files.charged(&self.cgroup));
+            return Ok(Use { used: charged.clamp(listed, listed + unlisted), uncharged: Mib(0) });
         }
-        match nvml.limits(gpu, &self.cgroup.path) {
-            Ok((_, charged)) if listed <= charged + overhead(processes) => Ok(charged.min(listed)),
-            Err(error) if self.cgroup.is_alive() => Err(error),
-            _ => Ok(listed),
-        }
+        let charged = match nvml.limits(gpu, &self.cgroup.path) {
+            Ok((_, charged)) => charged.min(listed + unlisted),
+            Err(error) if self.cgroup.is_alive() => return Err(error),
+            Err(_) => listed,
+        };
+        // A small excess in the list may be memory that the driver takes for a process, and is not held against it.
+        let uncharged = Some(listed - charged).filter(|excess| *excess > overhead(processes)).unwrap_or_default();
+        Ok(Use { used: charged + uncharged, uncharged })
     }
 
     /// Whether the driver's own memory explains a use above what was allowed. The interposer takes that memory out of
@@ -144,7 +173,8 @@ impl Holder {
     /// The limits as the driver or the library has them; `None` where neither limits the container.
     pub fn read_back(&self, nvml: &Nvml, gpu: &str) -> Result<Option<Limits>> {
         if self.is_limited_by_cgroup() {
-            return Ok(Some(nvml.limits(gpu, &self.cgroup.path)?.0));
+            let (found, _) = nvml.limits(gpu, &self.cgroup.path)?;
+            return Ok(self.limits.filter(|limits| self.in_the_driver(*limits) == found).or(Some(found)));
         }
         let read = |files: &InterposerFiles| Ok(Limits { hard: files.ceiling()?, ..self.limits.unwrap_or_default() });
         self.interposer_files().last().map(read).transpose()
@@ -153,48 +183,4 @@ impl Holder {
 
 fn overhead(processes: u64) -> Mib {
     Mib::ceil(layout::PROCESS_OVERHEAD * processes)
-}
-
-/// A container's limit file and ledger in a claim's directory for one GPU.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct InterposerFiles {
-    directory: PathBuf,
-    name: String,
-}
-
-impl InterposerFiles {
-    pub fn new(claim_directory: &Path, gpu: &str, container_root: &Path) -> Result<Self> {
-        let root = fs::metadata(container_root).with_context(|| format!("cannot read {}", container_root.display()))?;
-        Ok(Self { directory: claim_directory.join(gpu), name: format!("{}-{}", root.dev(), root.ino()) })
-    }
-
-    /// Makes both anew, with a ceiling of zero. An ended container may have had the same name.
-    pub fn create(&self) -> Result<()> {
-        files::replace(&self.path(layout::LEDGERS), &vec![0; layout::LEDGER_BYTES], 0o666, Sync::No)?;
-        files::replace(&self.path(layout::LIMITS), &layout::encode_limit(0), 0o444, Sync::No).map(drop)
-    }
-
-    pub fn remove(&self) -> Result<()> {
-        files::remove(&self.path(layout::LEDGERS)).and(files::remove(&self.path(layout::LIMITS)))
-    }
-
-    /// In place, since running processes have the file mapped.
-    fn set_ceiling(&self, limits: Limits) -> Result<()> {
-        let path = self.path(layout::LIMITS);
-        let file = OpenOptions::new().write(true).open(&path);
-        // Without the file the library refuses everything, which is no reason to fail a neighbour.
-        let written =
-            files::optional(file.and_then(|file| file.write_all_at(&layout::encode_limit(limits.hard_bytes()), 0)));
-        written.map(drop).with_context(|| format!("cannot write {}", path.display()))
-    }
-
-    fn ceiling(&self) -> Result<Option<Mib>> {
-        let path = self.path(layout::LIMITS);
-        let bytes = fs::read(&path).ok().and_then(|file| layout::decode_limit(&file));
-        Ok(Limits::hard_from_bytes(bytes.with_context(|| format!("{} is missing or broken", path.display()))?))
-    }
-
-    fn path(&self, kind: &str) -> PathBuf {
-        self.directory.join(kind).join(&self.name)
-    }
 }

@@ -3,8 +3,10 @@
 pub mod account;
 pub mod ceilings;
 pub mod cgroup;
+pub mod driver_root;
 pub mod files;
 pub mod holder;
+pub mod interposer_files;
 pub mod nvml;
 pub mod share;
 pub mod usage;

@@ -70,7 +70,7 @@ pub struct Hook {
 #[serde(rename_all = "camelCase")]
 pub struct Mount {
     pub host_path: PathBuf,
-    container_path: String,
+    pub container_path: String,
     #[serde(default)]
     options: Vec<String>,
     #[serde(flatten)]

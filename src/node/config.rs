@@ -37,9 +37,6 @@ pub struct RunOptions {
     /// The port for probes, metrics and usage
     #[arg(long, env = "VRAMSHARE_HTTP_PORT", default_value_t = 9410)]
     pub http_port: u16,
-    /// The tree that holds the kernel's dmem.min files
-    #[arg(long, env = "VRAMSHARE_DMEM_ROOT", default_value = vramshare_limits::cgroup::ROOT)]
-    pub dmem_root: PathBuf,
     /// Switch enforcement off, whatever the policy says
     #[arg(long, env = "CUDA_DISABLE_CONTROL_DP", value_parser = BoolishValueParser::new())]
     pub enforcement_off: bool,

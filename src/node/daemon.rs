@@ -9,12 +9,14 @@ use kube::Client;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use vramshare_limits::files;
+use vramshare_limits::nvml::Nvml;
 
 use crate::claims::book::Book;
 use crate::claims::outputs::World;
 use crate::claims::{self, Holds};
 use crate::config::{Config, RunOptions};
 use crate::events::Events;
+use crate::gpus::sessions::Sessions;
 use crate::gpus::toolkit::Toolkit;
 use crate::gpus::{self, Inventory};
 use crate::install::Installed;
@@ -40,6 +42,7 @@ pub struct Node {
     pub is_registered: watch::Sender<bool>,
     /// The watchdog's latest, by GPU.
     pub readings: Mutex<HashMap<String, watchdog::Reading>>,
+    sessions: Arc<Sessions>,
     /// Why the daemon is not ready, by topic.
     problems: Mutex<BTreeMap<&'static str, String>>,
 }
@@ -49,12 +52,15 @@ pub async fn run(config: Config, options: RunOptions) -> Result<()> {
     let client = client::connect().await.context("cannot make a Kubernetes client")?;
     let events = Events::start(client.clone(), &options.node_name);
     let (book, holds) = Book::new(config.clone(), events.clone());
+    let sessions = Arc::new(Sessions::new(config.mounted(&config.driver_root)));
     let node = Arc::new(Node {
         inventory: gpus::poll::start(
             Toolkit::new(config.clone(), options.driver_spec.as_deref()),
             !options.enforcement_off,
             holds.clone(),
+            sessions.clone(),
         ),
+        sessions,
         settings: policy::start(client.clone(), &config, &options, events.clone()),
         installed: Installed::paths(&config),
         book: Arc::new(book.into()),
@@ -96,6 +102,11 @@ async fn lead(node: Arc<Node>) -> Result<()> {
 }
 
 impl Node {
+    /// NVML for one GPU, or for the GPU that a MIG instance is part of.
+    pub fn nvml(&self, uuid: &str) -> Arc<Nvml> {
+        self.sessions.of(self.inventory.borrow().physical_uuid(uuid))
+    }
+
     /// Runs `action` under the node's lock, off the thread that serves calls.
     pub async fn with_book<T: Send + 'static>(
         self: &Arc<Self>,

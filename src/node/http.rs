@@ -91,6 +91,9 @@ fn usage(node: &Node) -> NodeUsage {
             shares: hold.shared + hold.exclusive,
             max_shares: if offer.whole_reason.is_some() { 1 } else { offer.max_shares },
             used: usage.map(|usage| usage.total),
+            // A container with the whole GPU is no holder, and would pass for a stranger.
+            unexplained: usage.filter(|_| hold.unlimited == 0).and_then(|usage| usage.unexplained),
+            unexplained_pinned: usage.filter(|_| hold.unlimited == 0).map(|usage| usage.foreign),
             containers: reading
                 .iter()
                 .flat_map(|reading| &reading.holders.running)

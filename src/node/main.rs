@@ -24,6 +24,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use config::Config;
+use gpus::discover::{Driver, Purpose};
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -42,6 +43,10 @@ enum Command {
     Inspect,
     /// Print the GPUs that NVML reports, as JSON
     Discover,
+    /// In a container with a limit, check on the real GPU that it is seen, holds and is given back
+    ///
+    /// Exits with 1 if a check fails, and with 2 if one could not be run.
+    Verify(vramshare_verify::Options),
 }
 
 fn main() -> ExitCode {
@@ -52,6 +57,9 @@ fn main() -> ExitCode {
 }
 
 fn run(Cli { command, config }: Cli) -> Result<ExitCode> {
+    if !matches!(command, Command::Run(_)) {
+        end_quietly_on_a_closed_pipe();
+    }
     match command {
         Command::Run(options) => {
             tracing_subscriber::fmt()
@@ -67,10 +75,17 @@ fn run(Cli { command, config }: Cli) -> Result<ExitCode> {
             outcome?;
         }
         Command::Inspect => return inspect::run(&config),
+        Command::Verify(options) => return Ok(vramshare_verify::run(&options)),
         Command::Discover => {
-            let driver = gpus::discover::Driver::open(&config.mounted(&config.driver_root), true)?;
+            let driver = Driver::open(&config.mounted(&config.driver_root), Purpose::Look)?;
             println!("{}", serde_json::to_string_pretty(&driver.discover(&[])?)?);
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Rust ignores SIGPIPE, so `vramshare discover | head` would panic.
+fn end_quietly_on_a_closed_pipe() {
+    // SAFETY: the default action runs no code of ours.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
 }

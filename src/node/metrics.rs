@@ -57,6 +57,10 @@ impl Metrics {
         per_gpu("gpu_capacity_bytes", "Memory that can be reserved", &|gpu| bytes(gpu.capacity));
         per_gpu("gpu_reserved_bytes", "Memory reserved by prepared claims", &|gpu| Some(gpu.reserved.bytes()));
         per_gpu("gpu_used_bytes", "Memory used by all processes, while a claim holds the GPU", &|gpu| bytes(gpu.used));
+        per_gpu("gpu_unexplained_bytes", "Memory in use that no container explains", &|gpu| bytes(gpu.unexplained));
+        per_gpu("gpu_unexplained_pinned_bytes", "The part of that which processes outside all claims hold", &|gpu| {
+            bytes(gpu.unexplained_pinned)
+        });
         per_gpu("gpu_shares", "Shares taken", &|gpu| Some(gpu.shares.into()));
         per_gpu("gpu_max_shares", "Shares offered", &|gpu| Some(gpu.max_shares.into()));
         per_gpu("gpu_healthy", "1 while the GPU takes new claims", &|gpu| Some(gpu.fault.is_none().into()));

@@ -192,15 +192,16 @@ fn check_fit(book: &Book, world: &World, record: &Record) -> Result<()> {
 
 /// Lowers the borrowers' ceilings, and returns once they have left room. The watchdog stops those that do not.
 async fn wait_for_borrowers(node: &Arc<Node>, uid: &str, accounts: Vec<Account>, deadline: Instant) -> Result<()> {
-    let (accounts, nvml) = (Arc::new(accounts), Arc::new(Nvml::new(&node.config.mounted(&node.config.driver_root))));
+    let gpus: Arc<Vec<_>> = Arc::new(accounts.into_iter().map(|account| (node.nvml(&account.gpu), account)).collect());
     let mut obstacle = anyhow!("the NVIDIA driver does not answer");
     let wait = async {
         loop {
-            let (accounts, nvml, uid) = (accounts.clone(), nvml.clone(), uid.to_owned());
+            let (gpus, uid) = (gpus.clone(), uid.to_owned());
             let check = async {
-                let rooms =
-                    blocking(move || accounts.iter().map(|account| room(account, &nvml)).collect::<Result<Vec<_>>>())
-                        .await?;
+                let rooms = blocking(move || {
+                    gpus.iter().map(|(nvml, account)| room(account, nvml)).collect::<Result<Vec<_>>>()
+                })
+                .await?;
                 let mut book = node.book.lock().await;
                 if let Some((gpu, _)) = rooms.iter().find(|(gpu, room)| book.promised(gpu, &uid) > *room) {
                     bail!("other containers on {gpu} still use it");
@@ -216,7 +217,7 @@ async fn wait_for_borrowers(node: &Arc<Node>, uid: &str, accounts: Vec<Account>,
         }
     };
     let outcome = timeout_at(deadline, wait).await;
-    tokio::task::spawn_blocking(move || drop(nvml));
+    tokio::task::spawn_blocking(move || drop(gpus));
     outcome.map_err(|_| obstacle.context("the claim's memory is reserved but has not been given back"))
 }
 

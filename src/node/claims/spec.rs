@@ -1,6 +1,6 @@
 //! The CDI specs: one for each claim, and one with what all claims share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use vramshare_api::policy::Enforcement;
@@ -75,9 +75,22 @@ pub fn claim_spec(record: &Record, world: &World) -> Result<Spec> {
         let name = format!("{}-{index}", record.uid);
         devices.push(Device { name, annotations: describe(grant, &applied), container_edits: edits });
     }
-    let hooks = (!shares.is_empty()).then(|| hook(record, &shares, world)).into_iter().collect();
+    let to_clear = gpus_to_clear(record, &shares, world);
+    let needs_hook = !shares.is_empty() || !to_clear.is_empty();
+    let hooks = needs_hook.then(|| hook(record, &shares, &to_clear, world)).into_iter().collect();
     let annotations = [("vramshare.io/claim".into(), record.full_name())].into();
     Ok(Spec::new(format!("{DRIVER}/claim"), annotations, devices, Edits { hooks, ..Edits::default() }))
+}
+
+/// The GPUs on which a container could inherit the cgroup limit of an ended one. Under the kill switch no hook runs, and
+/// the watchdog clears them.
+fn gpus_to_clear<'a>(record: &'a Record, shares: &[Share], world: &World) -> BTreeSet<&'a str> {
+    let needs_clearing = |(index, grant): &(usize, &Grant)| {
+        world.policy.enforcement != Enforcement::Off
+            && world.inventory.gpu(&grant.gpu).is_some_and(|gpu| gpu.cgroup_refusal.is_none())
+            && !shares.iter().any(|share| share.index == *index && share.mode == Mode::Cgroup)
+    };
+    record.grants.iter().enumerate().filter(needs_clearing).map(|(_, grant)| grant.gpu.as_str()).collect()
 }
 
 /// The file of a claim whose GPU is unknown cannot be made anew, but it must follow the kill switch both ways. It gets
@@ -88,10 +101,11 @@ pub fn switched(record: &Record, world: &World) -> Option<Spec> {
     let mode = if world.policy.enforcement == Enforcement::Off { Mode::Off } else { Mode::Cgroup };
     let shares: Vec<Share> = record.grants.iter().zip(0..).filter_map(|(it, index)| it.share(index, mode)).collect();
     let has_hook = !spec.container_edits.hooks.is_empty();
-    if shares.is_empty() || has_hook == mode.enforces() {
+    if has_hook == mode.enforces() || (shares.is_empty() && !has_hook) {
         return None;
     }
-    spec.container_edits.hooks = mode.enforces().then(|| hook(record, &shares, world)).into_iter().collect();
+    spec.container_edits.hooks =
+        mode.enforces().then(|| hook(record, &shares, &BTreeSet::new(), world)).into_iter().collect();
     for device in &mut spec.devices {
         device.container_edits.mounts.retain(|mount| !mount.host_path.starts_with(config.plugin_dir()));
         device.annotations.insert("vramshare.io/enforcement".into(), mode.to_string());
@@ -125,7 +139,7 @@ fn interposer_mounts(uid: &str, gpu: &str, world: &World) -> [Mount; 4] {
 }
 
 /// At the spec's level, so that it runs once for a container however many of the claim's GPUs that has.
-fn hook(record: &Record, shares: &[Share], world: &World) -> Hook {
+fn hook(record: &Record, shares: &[Share], to_clear: &BTreeSet<&str>, world: &World) -> Hook {
     let config = &world.node.config;
     let mut args = vec![
         "vramshare-hook".into(),
@@ -137,6 +151,7 @@ fn hook(record: &Record, shares: &[Share], world: &World) -> Hook {
         format!("--plugin-dir={}", config.plugin_dir().display()),
     ];
     args.extend(shares.iter().map(|share| format!("--share={share}")));
+    args.extend(to_clear.iter().map(|gpu| format!("--clear-gpu={gpu}")));
     if record.grants.iter().any(|grant| grant.request_name != record.grants[0].request_name) {
         args.push("--only-mounted".into());
     }

@@ -11,28 +11,37 @@ use nvml_wrapper::sys_exports::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
 use nvml_wrapper::{Device, Nvml};
 use vramshare_api::Mib;
 use vramshare_limits::cgroup::Cgroup;
+use vramshare_limits::driver_root::find_library;
 use vramshare_limits::nvml::{self as limits, Limits};
 
 use super::{Discovery, Gpu};
 
-/// Holds the NVIDIA driver open.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// The daemon's. Any limit on its own cgroup is left over from an ended container.
+    Serve { tries_limits: bool },
+    /// A command's, which leaves its cgroup's limits as it found them.
+    Look,
+}
+
+/// Holds the NVIDIA driver and all its GPUs open.
 pub struct Driver {
-    pub nvml: Nvml,
-    /// `None` where the limit calls must not be made at all.
-    limits: Option<limits::Nvml>,
+    nvml: Nvml,
+    limits: limits::Nvml,
+    purpose: Purpose,
 }
 
 impl Driver {
-    pub fn open(driver_root: &Path, tries_limits: bool) -> Result<Self> {
-        let library = limits::find_library(driver_root)?;
+    pub fn open(driver_root: &Path, purpose: Purpose) -> Result<Self> {
+        let library = find_library(driver_root)?;
         let nvml = Nvml::builder().lib_path(library.as_os_str()).init().context("cannot start NVML")?;
-        Ok(Self { nvml, limits: tries_limits.then(|| limits::Nvml::new(driver_root)) })
+        Ok(Self { nvml, limits: limits::Nvml::new(driver_root), purpose })
     }
 
-    /// `known` are the GPUs that this same `Driver` found before. Of those that passed the trial, only the health is read again.
+    /// `known` are GPUs found before under this same driver. Of those that passed the trial, only the health is read again.
     pub fn discover(&self, known: &[Gpu]) -> Result<Discovery> {
         let driver_version = self.nvml.sys_driver_version().context("cannot read the driver's version")?;
-        let cuda_driver_version = self.nvml.sys_cuda_driver_version().ok().map(|it| (it / 1000, it % 1000 / 10));
+        let cuda_driver_version = self.limits.cuda_driver_version().ok().map(|it| (it / 1000, it % 1000 / 10));
         let mut found = Discovery { driver_version, cuda_driver_version, gpus: Vec::new(), unreachable: 0 };
         for index in 0..self.nvml.device_count().context("cannot count the GPUs")? {
             let device = self.nvml.device_by_index(index).map_err(Into::into);
@@ -57,6 +66,10 @@ impl Driver {
         if let Some(gpu) = known.iter().find(|gpu| gpu.uuid == uuid && gpu.cgroup_refusal.is_none()) {
             return Ok(vec![Gpu { needs_recovery, fault: None, ..gpu.clone() }]);
         }
+        if self.purpose != Purpose::Look {
+            // NVML shows the caller's limit as the GPU's size. Where this fails, so does the trial, with the reason.
+            let _ = Cgroup::of_process(std::process::id()).and_then(|own| self.limits.clear_limits(&uuid, &own.path));
+        }
         let gpu = describe(device)?;
         let refusal = |trial: Result<()>| trial.err().map(|error| format!("{error:#}"));
         let cgroup_refusal = refusal(self.try_cgroup_limit(&gpu));
@@ -64,15 +77,18 @@ impl Driver {
         Ok(vec![Gpu { needs_recovery, cgroup_refusal, interposer_refusal, ..gpu }])
     }
 
-    /// The version proves nothing, since a module option can switch accounting off.
+    /// The version proves nothing: a module option can switch accounting off, and a runtime can leave out the controller.
+    /// The daemon's container comes from the same runtime as the others, so its own cgroup stands for theirs.
     fn try_cgroup_limit(&self, gpu: &Gpu) -> Result<()> {
-        let nvml = self.limits.as_ref().context("enforcement is off")?;
-        let own = Cgroup::of_process(std::process::id())?.path;
+        ensure!(self.purpose != Purpose::Serve { tries_limits: false }, "enforcement is off");
+        let (nvml, own) = (&self.limits, Cgroup::of_process(std::process::id())?.path);
         let (before, _) = nvml.limits(&gpu.uuid, &own)?;
         // As high as can be, so that nothing else in this cgroup notices.
         let hard = before.hard.or(gpu.usable).unwrap_or(Mib::gib(1));
-        let trial = nvml.set_limits(&gpu.uuid, &own, Limits { soft: before.soft, hard: Some(hard) });
-        trial.and(nvml.set_limits(&gpu.uuid, &own, before))
+        let trial = nvml.set_limits_for_now(&gpu.uuid, &own, Limits { soft: before.soft, hard: Some(hard) });
+        trial.and(nvml.set_limits_for_now(&gpu.uuid, &own, before))?;
+        // A limit lasts only in persistence mode, so the GPU must have one to switch on.
+        nvml.is_persistent(&gpu.uuid).map(drop)
     }
 }
 

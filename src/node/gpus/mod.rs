@@ -2,7 +2,9 @@
 
 pub mod discover;
 pub mod poll;
+pub mod sessions;
 pub mod toolkit;
+mod xids;
 
 use std::sync::Arc;
 
@@ -79,5 +81,10 @@ impl std::fmt::Display for Fault {
 impl Inventory {
     pub fn gpu(&self, uuid: &str) -> Option<&Gpu> {
         self.found.gpus.iter().find(|gpu| gpu.uuid == uuid)
+    }
+
+    /// That of the GPU itself, or of the one that a MIG instance is part of.
+    pub fn physical_uuid<'a>(&'a self, uuid: &'a str) -> &'a str {
+        self.gpu(uuid).and_then(|gpu| gpu.parent.as_deref()).unwrap_or(uuid)
     }
 }

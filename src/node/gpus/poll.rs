@@ -1,35 +1,33 @@
 //! Keeps the inventory current, from a thread of its own, since any NVML call can hang.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use nvml_wrapper::EventSet;
-use nvml_wrapper::bitmasks::event::EventTypes;
-use nvml_wrapper::enums::event::XidError;
-use nvml_wrapper::error::NvmlError;
 use tokio::sync::watch;
 
-use super::discover::Driver;
+use super::discover::{Driver, Purpose};
+use super::sessions::Sessions;
 use super::toolkit::Toolkit;
+use super::xids::Listeners;
 use super::{Discovery, Fault, Gpu, Inventory};
 use crate::claims::Holds;
 use crate::daemon::set_if_changed;
 
 const STEP: Duration = Duration::from_secs(1);
 const STEPS_BETWEEN_POLLS: u32 = 5;
+const STEPS_AFTER_FAILURE: u32 = 2;
 const SLOWEST_OPEN: Duration = Duration::from_secs(30);
 const STUCK_AFTER: Duration = Duration::from_secs(15);
-/// Double-bit and uncontained ECC errors, failed row remapping, NVLink, the bus, and the GPU's own processors. An
-/// application's faults, such as 13, 31 and 43, are not among them.
-const FATAL_XIDS: [u64; 10] = [48, 62, 64, 74, 79, 95, 119, 120, 140, 143];
 /// How long a fatal Xid counts where the driver says that nothing more is needed, and where it cannot say.
 const XID_HOLD: Duration = Duration::from_secs(5);
 const XID_HOLD_WITHOUT_ADVICE: Duration = Duration::from_secs(600);
 
 struct Poller {
     toolkit: Toolkit,
-    tries_limits: bool,
+    purpose: Purpose,
+    listeners: Listeners,
     holds: watch::Receiver<Holds>,
     inventory: watch::Sender<Inventory>,
     /// Carries how long it last took to open the driver and discover: half a minute on some hosts without persistence mode.
@@ -38,14 +36,20 @@ struct Poller {
     xids: HashMap<String, (u64, Instant)>,
 }
 
-pub fn start(toolkit: Toolkit, tries_limits: bool, holds: watch::Receiver<Holds>) -> watch::Receiver<Inventory> {
+pub fn start(
+    toolkit: Toolkit,
+    tries_limits: bool,
+    holds: watch::Receiver<Holds>,
+    sessions: Arc<Sessions>,
+) -> watch::Receiver<Inventory> {
     let ((inventory, receiver), (heartbeat, beats)) =
         (watch::channel(Inventory::default()), watch::channel(Duration::ZERO));
     tokio::spawn(report_stalls(beats, inventory.clone()));
     std::thread::spawn(move || {
         Poller {
             toolkit,
-            tries_limits,
+            purpose: Purpose::Serve { tries_limits },
+            listeners: Listeners::new(sessions),
             holds,
             inventory,
             heartbeat,
@@ -83,71 +87,67 @@ fn publish(sender: &watch::Sender<Inventory>, inventory: Inventory) {
 }
 
 impl Poller {
+    /// NVML is let go between polls, so that a GPU without claims can be reset and an idle driver unloaded.
     fn run(mut self) {
+        let mut known = Vec::new();
         loop {
-            let outcome = self.hold_driver();
-            if let Err(error) = &outcome {
-                self.toolkit.forget();
-                let mut failed =
-                    Inventory { is_known: true, problem: Some(format!("{error:#}")), ..Default::default() };
-                // Prepared claims keep their CDI files current, the kill switch included, through a passing fault.
-                if self.has_claims() {
-                    let last = self.inventory.borrow();
-                    (failed.found, failed.edits) = (last.found.clone(), last.edits.clone());
-                    failed.found.gpus.iter_mut().for_each(|gpu| gpu.fault = Some(Fault::Lost));
-                }
-                publish(&self.inventory, failed);
+            // The driver can be replaced only while no claim holds it, so until then a trial that passed stays valid.
+            if !self.has_claims() {
+                known.clear();
             }
-            for _ in 0..if outcome.is_ok() { self.idle_steps } else { 2 } {
-                self.heartbeat.send_modify(|_| ());
-                std::thread::sleep(STEP);
-                if self.has_claims() {
-                    break;
+            match self.open_and_poll(&known) {
+                Ok(gpus) => {
+                    known = gpus;
+                    self.wait(self.idle_steps);
+                }
+                Err(error) => {
+                    known.clear();
+                    self.report_failure(&error);
+                    self.wait(STEPS_AFTER_FAILURE);
                 }
             }
         }
+    }
+
+    fn report_failure(&mut self, error: &anyhow::Error) {
+        self.toolkit.forget();
+        let mut failed = Inventory { is_known: true, problem: Some(format!("{error:#}")), ..Default::default() };
+        // Prepared claims keep their CDI files current, the kill switch included, through a passing fault.
+        if self.has_claims() {
+            let last = self.inventory.borrow();
+            (failed.found, failed.edits) = (last.found.clone(), last.edits.clone());
+            failed.found.gpus.iter_mut().for_each(|gpu| gpu.fault = Some(Fault::Lost));
+        }
+        publish(&self.inventory, failed);
     }
 
     fn has_claims(&self) -> bool {
         !self.holds.borrow().is_empty()
     }
 
-    /// Polls once, and on for as long as there are claims: an open driver makes hooks quick and reports Xids. Without
-    /// claims it is let go, so that it can be unloaded.
-    fn hold_driver(&mut self) -> Result<()> {
+    /// A fatal Xid ends the wait.
+    fn wait(&mut self, steps: u32) {
+        for _ in 0..steps {
+            self.heartbeat.send_modify(|_| ());
+            let physical = |uuid: &String| self.inventory.borrow().physical_uuid(uuid).to_owned();
+            let held = self.holds.borrow().keys().map(physical).collect();
+            self.listeners.follow(held);
+            if let Some((gpu, xid)) = self.listeners.next(STEP) {
+                self.xids.insert(gpu, (xid, Instant::now()));
+                return;
+            }
+        }
+    }
+
+    fn open_and_poll(&mut self, known: &[Gpu]) -> Result<Vec<Gpu>> {
         let start = Instant::now();
-        let driver = Driver::open(&self.toolkit.mounted_driver_root(), self.tries_limits)?;
-        let mut gpus = self.poll(&driver, &[])?;
+        let driver = Driver::open(&self.toolkit.mounted_driver_root(), self.purpose)?;
+        let gpus = self.poll(&driver, known)?;
         let time_to_open = start.elapsed().min(SLOWEST_OPEN);
         // A driver that is slow to open twice running is left closed most of the time.
         let usual = self.heartbeat.send_replace(time_to_open).min(time_to_open);
         self.idle_steps = STEPS_BETWEEN_POLLS.max(usual.as_secs() as u32 * 4);
-        let events = self.has_claims().then(|| watch_xids(&driver)).flatten();
-        for step in 1.. {
-            if !self.has_claims() {
-                break;
-            }
-            self.heartbeat.send_modify(|_| ());
-            if self.wait_for_fatal_xid(events.as_ref()) || step % STEPS_BETWEEN_POLLS == 0 {
-                gpus = self.poll(&driver, &gpus)?;
-            }
-        }
-        Ok(())
-    }
-
-    fn wait_for_fatal_xid(&mut self, events: Option<&EventSet>) -> bool {
-        match events.map(|events| events.wait(STEP.as_millis() as u32)) {
-            Some(Ok(event)) => match (event.event_data, event.device.uuid()) {
-                (Some(XidError::Value(xid)), uuid) if FATAL_XIDS.contains(&xid) => {
-                    self.xids.extend(uuid.map(|uuid| (uuid, (xid, Instant::now()))));
-                    return true;
-                }
-                (xid, uuid) => tracing::debug!(?xid, ?uuid, "an application caused an Xid"),
-            },
-            Some(Err(NvmlError::Timeout)) => {}
-            _ => std::thread::sleep(STEP),
-        }
-        false
+        Ok(gpus)
     }
 
     fn poll(&mut self, driver: &Driver, known: &[Gpu]) -> Result<Vec<Gpu>> {
@@ -187,15 +187,4 @@ impl Poller {
             }
         }
     }
-}
-
-fn watch_xids<'a>(driver: &'a Driver) -> Option<EventSet<'a>> {
-    let devices =
-        || (0..driver.nvml.device_count().unwrap_or(0)).filter_map(|index| driver.nvml.device_by_index(index).ok());
-    let register =
-        |set, device: &nvml_wrapper::Device<'a>| device.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok();
-    // A refusal destroys the set, so each GPU is first tried with a set of its own.
-    let mut willing =
-        devices().filter(|device| driver.nvml.create_event_set().is_ok_and(|set| register(set, device).is_some()));
-    willing.try_fold(driver.nvml.create_event_set().ok()?, |set, device| register(set, &device))
 }

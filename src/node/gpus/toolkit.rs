@@ -6,10 +6,11 @@ use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use vramshare_limits::driver_root;
 use vramshare_limits::files::Stamp;
 
 use super::{Discovery, Fault, Gpu};
-use crate::cdi::{Edits, Spec};
+use crate::cdi::{Edits, Mount, Spec};
 use crate::config::Config;
 use crate::install::{Installed, find_program};
 
@@ -65,7 +66,10 @@ impl Toolkit {
             }
             None => self.generate(found)?,
         };
-        let spec = serde_saphyr::from_slice(&text).context("the driver spec is not a CDI spec")?;
+        let mut spec: Spec = serde_saphyr::from_slice(&text).context("the driver spec is not a CDI spec")?;
+        if self.spec_file.is_none() {
+            add_missing_programs(&mut spec.container_edits, &self.mounted_driver_root());
+        }
         let edits = Arc::new(extract(spec, &found.gpus, |path| self.config.on_host(path))?);
         self.exist(&edits)?;
         self.cached = Some((inputs, edits.clone()));
@@ -118,6 +122,19 @@ impl Toolkit {
         let log = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "nvidia-ctk cdi generate failed: {}", log.lines().last().unwrap_or_default());
         Ok(output.stdout)
+    }
+}
+
+/// Debian's packages install these programs as absolute links, which the toolkit cannot follow under a mounted root.
+fn add_missing_programs(edits: &mut Edits, driver_root: &Path) {
+    for name in
+        ["nvidia-smi", "nvidia-debugdump", "nvidia-persistenced", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"]
+    {
+        if !edits.mounts.iter().any(|mount| Path::new(&mount.container_path).ends_with(name))
+            && let Some(program) = driver_root::find(driver_root, &["usr/bin", "usr/sbin"], name)
+        {
+            edits.mounts.push(Mount::bind(&program, &format!("/usr/bin/{name}"), "ro"));
+        }
     }
 }
 
@@ -206,6 +223,22 @@ containerEdits:
             serde_json::json!({"deviceNodes": [{"path": "/dev/nvidia1", "hostPath": "/dev/nvidia1", "major": 195}]})
         );
         assert_eq!(edits.common.mounts[0].host_path, Path::new("/usr/lib64/libcuda.so.580"));
+    }
+
+    #[test]
+    fn debians_nvidia_smi_is_mounted_once() {
+        let root = tempfile::tempdir().unwrap();
+        let program = root.path().join("usr/lib/nvidia/current/nvidia-smi");
+        for directory in [program.parent().unwrap(), &root.path().join("usr/bin")] {
+            std::fs::create_dir_all(directory).unwrap();
+        }
+        std::fs::write(&program, "").unwrap();
+        std::os::unix::fs::symlink("/usr/lib/nvidia/current/nvidia-smi", root.path().join("usr/bin/nvidia-smi"))
+            .unwrap();
+
+        let mut edits = Edits::default();
+        (0..2).for_each(|_| add_missing_programs(&mut edits, root.path()));
+        assert_eq!(edits.mounts, [Mount::bind(&program, "/usr/bin/nvidia-smi", "ro")]);
     }
 
     #[test]

@@ -8,7 +8,8 @@ use vramshare_api::{Mib, Mode};
 use vramshare_limits::account::Account;
 use vramshare_limits::cgroup::Cgroup;
 use vramshare_limits::files;
-use vramshare_limits::holder::{Container, InterposerFiles, Limiter, Part};
+use vramshare_limits::holder::{Container, Limiter, Part};
+use vramshare_limits::interposer_files::InterposerFiles;
 use vramshare_limits::nvml::Nvml;
 use vramshare_limits::share::{Share, claim_directory};
 
@@ -66,8 +67,7 @@ fn adopt_one(
         )
     };
     let container = identify(node, marked, &record.namespace);
-    // What it took while nothing limited it is recalled with the usual grace.
-    locked.admit(&container, &cgroup, part).allowed = Mib::MAX;
+    locked.admit_running(&container, &cgroup, part);
     locked.settle()?;
     tracing::info!(
         claim = record.full_name(),

@@ -9,12 +9,11 @@ use anyhow::Result;
 use vramshare_limits::{cgroup, files};
 
 /// Brings each ancestor of an ended cgroup back to the sum of its live children, on the GPU at `pci_address`.
-pub fn settle(tree: &Path, ended: &Path, pci_address: Option<&str>) -> Result<()> {
+pub fn settle(ended: &Path, pci_address: Option<&str>) -> Result<()> {
     let Some(pci_address) = pci_address else { return Ok(()) };
-    for ancestor in ended.strip_prefix(cgroup::ROOT)?.ancestors().skip(1) {
-        let (live, directory) = (Path::new(cgroup::ROOT).join(ancestor), tree.join(ancestor));
-        let Some((region, amount)) = soft_limit(&directory, pci_address) else { continue };
-        let children = files::names_in(&live)?;
+    for directory in ended.ancestors().skip(1).take_while(|ancestor| ancestor.starts_with(cgroup::ROOT)) {
+        let Some((region, amount)) = soft_limit(directory, pci_address) else { continue };
+        let children = files::names_in(directory)?;
         let sum: u64 =
             children.iter().filter_map(|child| soft_limit(&directory.join(child), pci_address)).map(|(_, it)| it).sum();
         if sum < amount {

@@ -2,6 +2,7 @@
 
 mod adopt;
 mod dmem;
+mod inherited;
 pub mod marked;
 mod verdict;
 
@@ -40,6 +41,7 @@ pub struct Reading {
 
 /// Gives each GPU a thread, so that a call that hangs on one holds up no other.
 pub async fn supervise(node: Arc<Node>) {
+    tokio::spawn(inherited::clear_while_switched_off(node.clone()));
     let (mut holds, mut threads) = (node.holds.clone(), HashMap::<String, JoinHandle<()>>::new());
     let mut wanted: Vec<String> = Account::all(&node.config.run_dir).into_iter().map(|account| account.gpu).collect();
     loop {
@@ -62,7 +64,7 @@ pub async fn supervise(node: Arc<Node>) {
 struct Watchdog {
     node: Arc<Node>,
     account: Account,
-    nvml: Nvml,
+    nvml: Arc<Nvml>,
     meter: Meter,
     judge: Judge,
     holders: Arc<Holders>,
@@ -75,8 +77,7 @@ struct Watchdog {
 
 impl Watchdog {
     fn new(node: Arc<Node>, gpu: &str) -> Self {
-        let (account, nvml) =
-            (Account::new(&node.config.run_dir, gpu), Nvml::new(&node.config.mounted(&node.config.driver_root)));
+        let (account, nvml) = (Account::new(&node.config.run_dir, gpu), node.nvml(gpu));
         let (meter, judge, holders) = Default::default();
         Self {
             node,
@@ -176,7 +177,7 @@ impl Watchdog {
         let is_idle = |position| usage.as_ref().map_or(true, |usage| usage.by_holder[position] == Default::default());
         let has_ended =
             self.holders.running.iter().enumerate().any(|(position, holder)| is_idle(position) && is_gone(holder));
-        let is_settled = usage.as_ref().is_ok_and(|usage| self.holders.are_settled(terms, &usage.by_holder));
+        let is_settled = usage.as_ref().is_ok_and(|usage| self.holders.are_settled(terms, usage));
         if has_ended || !is_settled {
             let stamp = self.holders_stamp;
             let outcome = self.tidy_and_settle();
@@ -200,9 +201,7 @@ impl Watchdog {
                 .interposer_files()
                 .filter(|files| !running.iter().flat_map(Holder::interposer_files).any(|it| it == *files));
             let outcome = own.try_for_each(|files| files.remove());
-            if let Err(error) =
-                outcome.and(dmem::settle(&self.node.options.dmem_root, &holder.cgroup.path, pci_address))
-            {
+            if let Err(error) = outcome.and(dmem::settle(&holder.cgroup.path, pci_address)) {
                 tracing::warn!("cannot clean up after {}: {error:#}", holder.container);
             }
         }

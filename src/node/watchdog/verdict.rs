@@ -131,14 +131,10 @@ mod tests {
         is_sound: fn(u64) -> bool,
     ) -> Option<(u64, usize, Cause)> {
         let by_holder: Vec<Mib> = holders.iter().map(|holder| Mib::gib(holder.3)).collect();
-        let usage = Usage {
-            total: Mib::gib(foreign) + by_holder.iter().copied().sum(),
-            by_holder,
-            processes: Vec::new(),
-            new_strangers: Vec::new(),
-        };
+        let usage = Usage { total: Mib::gib(foreign) + by_holder.iter().copied().sum(), by_holder, ..Usage::default() };
         let holder = |(&(request, ceiling, allowed, _), inode): (&(u64, u64, u64, u64), u64)| Holder {
             container: Default::default(),
+            uncharged: Mib(0),
             cgroup: Cgroup { path: Default::default(), inode },
             parts: vec![Part {
                 claim: String::new(),
