@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use k8s_openapi::jiff::SignedDuration;
 
-use crate::{template, top};
+use crate::{template, top, verify};
 
 /// See and share GPU memory in a cluster that runs vramshare.
 #[derive(Parser)]
@@ -40,6 +40,10 @@ pub enum Command {
         #[arg(long, value_parser = name)]
         node: Option<String>,
     },
+    /// Check on a real GPU that a limit is seen, holds and is given back
+    ///
+    /// Exits with 1 if a check fails, and with 2 if one could not be run.
+    Verify(verify::Options),
     /// Print a shell's completion script for kubectl-vram
     Completion { shell: clap_complete::Shell },
 }
@@ -87,7 +91,7 @@ pub fn name(text: &str) -> Result<String> {
     Ok(text.into())
 }
 
-fn timeout(text: &str) -> Result<Duration> {
+pub fn timeout(text: &str) -> Result<Duration> {
     let with_unit = || text.parse::<SignedDuration>().ok()?.try_into().ok();
     let timeout = text.parse().ok().map(Duration::from_secs).or_else(with_unit).context("give a time such as 30s")?;
     Ok(if timeout.is_zero() { Duration::MAX } else { timeout })

@@ -110,8 +110,16 @@ impl Cluster {
 
     /// What the server would store. It stores nothing.
     pub async fn dry_run(&self, path: &str, object: &Value) -> Answer<Value> {
-        let request = Request::post(format!("{path}?dryRun=All")).header(header::CONTENT_TYPE, "application/json");
+        self.create(&format!("{path}?dryRun=All"), object).await
+    }
+
+    pub async fn create(&self, path: &str, object: &Value) -> Answer<Value> {
+        let request = Request::post(path).header(header::CONTENT_TYPE, "application/json");
         decode(&self.send(request, object.to_string().into(), self.patience).await?)
+    }
+
+    pub async fn delete(&self, path: &str) -> Answer<()> {
+        self.send(Request::delete(path), Vec::new(), self.patience).await.map(drop)
     }
 
     /// A page of a pod or a kubelet, through the API server's proxy.

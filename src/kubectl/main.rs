@@ -12,6 +12,7 @@ mod gpus;
 mod template;
 mod terminal;
 mod top;
+mod verify;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -31,9 +32,13 @@ async fn main() -> ExitCode {
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
             return CLOSED_PIPE.into();
         }
-        let _ = writeln!(io::stderr(), "error: {}", terminal::clean(&format!("{error:#}")));
-        ExitCode::FAILURE
+        complain(&error, ExitCode::FAILURE)
     })
+}
+
+fn complain(error: &anyhow::Error, code: ExitCode) -> ExitCode {
+    let _ = writeln!(io::stderr(), "error: {}", terminal::clean(&format!("{error:#}")));
+    code
 }
 
 async fn run() -> Result<ExitCode> {
@@ -48,6 +53,11 @@ async fn run() -> Result<ExitCode> {
         Command::Explain { pod } => explain::run(&connect().await?, &pod, output).await?,
         Command::Template(options) => template::run(&options, connection.namespace.as_deref(), output)?,
         Command::Doctor { node } => return doctor::run(&connect().await?, node.as_deref(), output).await,
+        Command::Verify(options) => {
+            let verify =
+                async { verify::run(connect().await?, &options, connection.namespace.is_some(), output).await };
+            return Ok(verify.await.unwrap_or_else(|error| complain(&error, verify::NOT_RUN.into())));
+        }
         Command::Completion { shell } => terminal::print(&complete::script(shell))?,
     }
     Ok(ExitCode::SUCCESS)

@@ -37,6 +37,12 @@ pub fn run(options: &Options, namespace: Option<&str>, output: Option<Output>) -
     terminal::print(&terminal::format(output, &template(options, namespace)?, String::new)?)
 }
 
+/// One without a name, for one GPU of the default class.
+pub fn with_limit(limit: Mib) -> Result<Value> {
+    let (name, class) = (String::new(), DRIVER.into());
+    template(&Options { name, request: None, limit: Some(limit), consumers: 1, count: 1, class }, None)
+}
+
 fn template(options: &Options, namespace: Option<&str>) -> Result<Value> {
     let &Options { request, limit, consumers, count, .. } = options;
     let parameters = GpuMemory { request, limit, consumers }.to_json();

@@ -39,7 +39,7 @@ spec:
       {{- end }}
       containers:
       - name: vramshare
-        image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+        image: {{ include "vramshare.image" . | quote }}
         imagePullPolicy: {{ .Values.image.pullPolicy }}
         command: [vramshare, run]
         env:
