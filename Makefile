@@ -7,14 +7,14 @@ SCRIPTS = $(shell git grep -lE '^#!/(usr/)?bin/(env )?(ba)?sh') e2e/env.sh
 THREADS ?= 4
 AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/$(TOOLS)", "--root"]'
 
-.PHONY: demo test lint build generate bench gpu-check dist dist-check
+.PHONY: demo test lint build generate bench gpu-check gpu-check-pack dist dist-check
 
 demo:
 	e2e/demo
 
 # TEST=name runs only the tests whose names contain it.
 test: lint build
-	e2e/tools monitoring
+	e2e/tools monitoring real-r535 real-r550 real-r595
 	$(TOOLS) cargo build $(CDI_CHECK)
 	trap 'e2e/cluster down --all' EXIT; \
 	VRAMSHARE_BUILT=1 $(TOOLS) cargo test --workspace --no-fail-fast $(AS_ROOT) -- --test-threads $(THREADS) $(TEST)
@@ -44,8 +44,12 @@ bench:
 	VRAMSHARE_BUILD=release VRAMSHARE_BUILT=1 $(TOOLS) --root bench $(BENCH)
 	$(TOOLS) cargo bench -p gpu-alloc --bench interposer $(AS_ROOT)
 
-gpu-check:
-	e2e/gpu-check/run
+# Without Rust, as on a bare GPU machine, it runs the pack that was carried there.
+gpu-check: $(if $(shell command -v cargo),gpu-check-pack)
+	dist/gpu-check/run
+
+gpu-check-pack:
+	e2e/gpu-check/pack
 
 dist:
 	e2e/tools kubernetes

@@ -10,6 +10,8 @@ programs=$target/$build
 images=$programs/images
 export VRAMSHARE_TOOLS=${VRAMSHARE_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/vramshare}
 tools=$VRAMSHARE_TOOLS
+# On the test node.
+driver_root=/run/nvidia/driver
 export VRAMSHARE_SYSROOT=$tools/sysroot/x86_64-conda-linux-gnu/sysroot
 export PATH=$programs:$tools/debian/bin:$tools/kubernetes/bin:$tools/monitoring/bin:$tools/lint/bin:$tools/python/bin:$PATH
 

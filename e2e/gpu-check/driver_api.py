@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache, partial
@@ -11,7 +10,7 @@ from functools import cache, partial
 Release = Callable[[], None]
 
 ROW_BYTES = 32768
-ALLOCATION_PINNED = LOCATION_DEVICE = HANDLE_POSIX_FD = ATTACH_GLOBAL = FORMAT_UINT8 = STREAM_NON_BLOCKING = 1
+ALLOCATION_PINNED = LOCATION_DEVICE = ATTACH_GLOBAL = FORMAT_UINT8 = STREAM_NON_BLOCKING = 1
 ACCESS_READ_WRITE = 3
 
 
@@ -92,8 +91,8 @@ def array(size: int) -> Release:
 
 def managed(size: int) -> Release:
     address = make("cuMemAllocManaged", c_size_t(size), ATTACH_GLOBAL)
-    call("cuMemPrefetchAsync", address, c_size_t(size), 0, stream())
-    call("cuStreamSynchronize", stream())
+    call("cuMemsetD8_v2", address, 1, c_size_t(size))
+    call("cuCtxSynchronize")
     return partial(call, "cuMemFree_v2", address)
 
 
@@ -125,8 +124,8 @@ def graph_node(size: int) -> Release:
     return release
 
 
-def physical(size: int, handle_types: int = 0) -> c_void_p:
-    properties = AllocationProperties(ALLOCATION_PINNED, handle_types, LOCATION_DEVICE)
+def physical(size: int) -> c_void_p:
+    properties = AllocationProperties(ALLOCATION_PINNED, 0, LOCATION_DEVICE)
     return make("cuMemCreate", c_size_t(size), byref(properties), c_uint64(0))
 
 
@@ -145,11 +144,3 @@ def virtual(size: int, release_early: bool = False) -> Release:
             call("cuMemRelease", handle)
 
     return release
-
-
-def exported(size: int) -> Release:
-    """So does an exported descriptor."""
-    handle, descriptor = physical(size, HANDLE_POSIX_FD), c_int()
-    call("cuMemExportToShareableHandle", byref(descriptor), handle, HANDLE_POSIX_FD, c_uint64(0))
-    call("cuMemRelease", handle)
-    return partial(os.close, descriptor.value)

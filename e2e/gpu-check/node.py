@@ -6,47 +6,47 @@ import ctypes
 import json
 import os
 import re
+import shlex
 import struct
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from gpu import Gpu, list_gpus, nvidia_smi
-from results import NotApplicable, NotRun, require
-from session import LIMIT, PROCESS_OVERHEAD, Session
+from programs import PROGRAMS, VRAMSHARE, library_directories, mib, run, run_verify, verify_command
+from results import NotApplicable, NotRun, Results, require
+from session import LIMIT, PROCESS_OVERHEAD, STEP, Session
+from workload import command_for
 
 FIRST_BRANCH_WITH_CGROUP_LIMITS = 615
 
 
-def run(command: list[str], stdin: str = "") -> str:
-    done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=120, check=False)
-    require(done.returncode == 0, f"{Path(command[0]).name} failed: {done.stderr.strip()}")
-    return done.stdout
-
-
-def discover(daemon: Path) -> tuple[str, dict[str, Any]]:
+def discover(driver_root: Path, prefix: list[str]) -> tuple[str, dict[str, Any]]:
     """The driver's version, and the GPUs by UUID."""
-    found = json.loads(run([str(daemon), "discover", "--driver-root", "/"]))
+    found = json.loads(run([*prefix, VRAMSHARE, "discover", f"--driver-root={driver_root}"]))
     return found["driverVersion"], {gpu["uuid"]: gpu for gpu in found["gpus"]}
 
 
-def mib(quantity: str | None) -> int | None:
-    return None if quantity is None else int(quantity[:-2]) * {"Mi": 1, "Gi": 1024}[quantity[-2:]]
+def check_context(gpu: Gpu) -> str:
+    answer = json.loads(run([*verify_command(gpu), "--probe=context"]))
+    if "Err" in answer:
+        raise NotRun(f"{answer['Err']}; so no workload that needs one is run")
+    return f"it takes {answer['Ok']}"
 
 
-def check_discovery(daemon: Path) -> str:
-    version, found = discover(daemon)
+def check_discovery(driver_root: Path) -> str:
+    version, found = discover(driver_root, [])
     gpus = list_gpus()
     require(set(found) == {gpu.uuid for gpu in gpus}, f"the daemon finds {sorted(found)}, unlike nvidia-smi")
     for gpu in gpus:
         ours = found[gpu.uuid]
         minor = re.search(r"Minor Number\s*: (\d+)", nvidia_smi("-q", f"--id={gpu.uuid}"))
+        # nvidia-smi gives the domain eight digits, and no address at all where /sys does not show the GPU.
+        address = ours["pciAddress"].zfill(len("00000000:1a:00.0"))
         for field, value, expected in [
             ("driverVersion", version, gpu.driver_version),
             ("productName", ours["productName"], gpu.name),
-            # nvidia-smi gives the domain eight digits.
-            ("pciAddress", ours["pciAddress"].zfill(len(gpu.pci_address)), gpu.pci_address.lower()),
+            ("pciAddress", address, address if gpu.pci_address.startswith("[") else gpu.pci_address.lower()),
             ("minor", ours["minor"], int(minor[1]) if minor else None),
         ]:
             require(value == expected, f"{field} of {gpu.uuid} is {value}, and {expected} by nvidia-smi")
@@ -60,9 +60,11 @@ def check_discovery(daemon: Path) -> str:
     return f"{len(gpus)} GPUs agree with nvidia-smi"
 
 
-def listed_use(gpu: Gpu) -> dict[int, int]:
+def listed_use(driver_root: Path, gpu: Gpu) -> dict[int, int]:
     """By process ID, through the call and the structure that the watchdog uses."""
-    nvml, device = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p()
+    # This process started before the loader's path was set.
+    directory = next(iter(library_directories(driver_root)), Path())
+    nvml, device = ctypes.CDLL(str(directory / "libnvidia-ml.so.1")), ctypes.c_void_p()
     entry, count = struct.Struct("IQII"), ctypes.c_uint(128)
     entries = ctypes.create_string_buffer(entry.size * count.value)
     status = (
@@ -75,34 +77,50 @@ def listed_use(gpu: Gpu) -> dict[int, int]:
     return {pid: used >> 20 for pid, used, _, _ in list(entry.iter_unpack(entries))[: count.value]}
 
 
-def check_process_list(gpu: Gpu, workload: list[str]) -> str:
+def check_process_list(driver_root: Path, gpu: Gpu, workload: list[str]) -> str:
     idle = gpu.used()
     with Session(workload, gpu) as session:
         require(session.alloc(LIMIT), f"{LIMIT}Mi were refused without a limit")
-        used, listed = gpu.used() - idle, listed_use(gpu)
+        used, listed = gpu.used() - idle, listed_use(driver_root, gpu)
         # In a container NVML may give the host's process IDs.
         own = listed.get(session.process.pid, sum(listed.values()))
     require(LIMIT <= own and abs(own - used) <= PROCESS_OVERHEAD, f"NVML lists {listed} for {used}Mi in use")
     return f"{own}Mi listed, {used}Mi in use"
 
 
-def check_cgroup(daemon: Path, hook: Path, gpu: Gpu, workload: list[str]) -> str:
-    refusal = discover(daemon)[1][gpu.uuid]["cgroupRefusal"]
-    if refusal:
-        has_calls = int(gpu.driver_version.split(".")[0]) >= FIRST_BRANCH_WITH_CGROUP_LIMITS
-        raise (NotRun if has_calls else NotApplicable)(refusal)
+def check_eviction(gpu: Gpu) -> str:
+    """A claim's request is safe from a neighbour's managed memory only if the driver evicts that."""
+    with Session(command_for("cuda-linear"), gpu) as owner, Session(command_for("cuda-managed"), gpu) as neighbour:
+        require(owner.alloc(STEP) and neighbour.alloc(STEP), "the first allocations were refused")
+        _, free = owner.info()
+        managed = min(LIMIT, free // 2)
+        require(neighbour.alloc(managed), "managed memory was refused")
+        _, left = owner.info()
+        figures = f"{managed}Mi of it lowered the free figure from {free}Mi to {left}Mi"
+        require(owner.alloc(free - 2 * STEP), f"{figures}, and could not be evicted")
+        return f"{figures}, and was evicted"
+
+
+def check_cgroup(driver_root: Path, gpu: Gpu, results: Results) -> str:
+    if int(gpu.driver_version.split(".")[0]) < FIRST_BRANCH_WITH_CGROUP_LIMITS:
+        raise NotApplicable("the driver is older than r615")
     cgroup = Path(f"/sys/fs/cgroup/vramshare-gpu-check-{os.getpid()}")
-    cgroup.mkdir()
     try:
-        # The workload touches the GPU only when first asked, by when it is in its cgroup.
-        with Session(workload, gpu) as session, tempfile.TemporaryDirectory() as bundle:
-            (cgroup / "cgroup.procs").write_text(str(session.process.pid))
+        cgroup.mkdir()
+    except OSError as error:
+        raise NotRun(f"cannot make a cgroup: {error}") from error
+    try:
+        join = f"echo $$ >{cgroup}/cgroup.procs"
+        refusal = discover(driver_root, ["sh", "-c", f'{join} && exec "$@"', "sh"])[1][gpu.uuid]["cgroupRefusal"]
+        if refusal:
+            raise NotRun(refusal)
+        with tempfile.TemporaryDirectory() as bundle:
             config = {"process": {"env": [f"NVIDIA_GPU_MEMORY_LIMIT={LIMIT}"]}}
             Path(bundle, "config.json").write_text(json.dumps(config))
-            state = json.dumps({"pid": session.process.pid, "bundle": bundle})
-            run([str(hook), "apply-cuda-memory-limits", "--gpu-id", gpu.uuid, "--driver-root", "/"], state)
-            granted, listed = session.fill(), sum(listed_use(gpu).values())
-            require(listed <= LIMIT + PROCESS_OVERHEAD, f"NVML lists {listed}Mi under a limit of {LIMIT}Mi")
-            return f"{granted}Mi of {LIMIT}Mi granted, {listed}Mi listed"
+            hook = [str(PROGRAMS / "vramshare-hook"), "apply-cuda-memory-limits", f"--gpu-id={gpu.uuid}"]
+            hook.append(f"--driver-root={driver_root}")
+            # The hook has ended before CUDA starts, as in a container.
+            script = f"""{join} && printf '{{"pid": %s, "bundle": "%s"}}' $$ "$0" | {shlex.join(hook)} && exec "$@" """
+            return run_verify(["sh", "-c", script, bundle, *verify_command(gpu)], None, results, "cgroup")
     finally:
         cgroup.rmdir()

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import signal
 import subprocess
+import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+
+SECONDS_FOR_ONE = 90
 
 
 class Failed(Exception):
@@ -25,11 +29,19 @@ def require(condition: object, complaint: str) -> None:
         raise Failed(complaint)
 
 
+def give_up(*_: object) -> None:
+    raise NotRun("it ran out of time")
+
+
 class Results:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, directory: Path, seconds: int) -> None:
+        directory.mkdir(parents=True, exist_ok=True)
+        self.directory = directory
+        self.path = directory / "results.txt"
+        self.deadline = time.monotonic() + seconds
         self.counts: Counter[str] = Counter()
-        path.write_text("")
+        self.path.write_text("")
+        signal.signal(signal.SIGALRM, give_up)
 
     def say(self, line: str) -> None:
         print(line, flush=True)
@@ -40,19 +52,26 @@ class Results:
         self.counts[verdict] += 1
         self.say(f"{verdict:<8}{name}: {detail}")
 
-    def run(self, name: str, check: Callable[..., str], *arguments: object) -> None:
-        """A check returns what it measured."""
+    def run(self, name: str, check: Callable[..., str], *arguments: object) -> bool:
+        """A check returns what it measured. Says whether it passed."""
+        seconds = min(SECONDS_FOR_ONE, int(self.deadline - time.monotonic()))
         try:
-            self.record("ok", name, check(*arguments))
+            if seconds < 1:
+                raise NotRun("no time is left")
+            signal.alarm(seconds)
+            verdict, detail = "ok", check(*arguments)
         except NotRun as reason:
-            self.record("NOT RUN", name, str(reason))
+            verdict, detail = "NOT RUN", str(reason)
         except NotApplicable as reason:
-            self.record("n/a", name, str(reason))
+            verdict, detail = "n/a", str(reason)
         except (Failed, OSError, ValueError, KeyError, subprocess.SubprocessError) as error:
-            self.record("FAILED", name, str(error))
+            verdict, detail = "FAILED", str(error)
+        signal.alarm(0)
+        self.record(verdict, name, detail)
+        return verdict == "ok"
 
     def conclude(self) -> int:
         passed, failed, not_run = (self.counts[verdict] for verdict in ("ok", "FAILED", "NOT RUN"))
         word, status = ("FAILED", 1) if failed else ("INCOMPLETE", 2) if not_run else ("passed", 0)
-        self.say(f"gpu-check {word}: {passed} ok, {failed} failed, {not_run} not run; see {self.path.parent}")
+        self.say(f"gpu-check {word}: {passed} ok, {failed} failed, {not_run} not run; see {self.directory}")
         return status

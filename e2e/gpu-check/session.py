@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import select
 import signal
 import subprocess
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
 from gpu import Gpu
 from results import Failed, NotRun, require
@@ -15,7 +14,6 @@ LIMIT = 4096
 STEP = 256
 # As in src/interposer/layout.rs.
 PROCESS_OVERHEAD = 256
-PATIENCE_SECONDS = 180
 
 
 class Session(AbstractContextManager["Session"]):
@@ -26,16 +24,15 @@ class Session(AbstractContextManager["Session"]):
         )
 
     def __exit__(self, *_: object) -> None:
-        try:
-            self.process.communicate(timeout=20)
-        except subprocess.TimeoutExpired:
+        with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
+        # One that is stuck in the driver must not hold up the rest.
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(timeout=5)
 
     def ask(self, command: str) -> str:
         assert self.process.stdin and self.process.stdout
         self.process.stdin.write(f"{command}\n".encode())
-        require(select.select([self.process.stdout], [], [], PATIENCE_SECONDS)[0], f"`{command}` hangs")
         answer: str = self.process.stdout.readline().decode().strip()
         if answer.startswith("missing"):
             raise NotRun(answer)

@@ -65,7 +65,6 @@ LIMITED: dict[str, Callable[[int], Release]] = {
     "cuda-graph": driver_api.graph_node,
     "cuda-vmm": driver_api.virtual,
     "cuda-vmm-released-while-mapped": partial(driver_api.virtual, release_early=True),
-    "cuda-vmm-released-while-exported": driver_api.exported,
     "torch": torch,
     "torch-expandable": partial(torch, allocator="expandable_segments:True"),
     "torch-async": partial(torch, allocator="backend:cudaMallocAsync"),

@@ -44,7 +44,7 @@ def main() -> None:
     assert memory.total - memory.reserved == 80 * GIB
     assert pynvml.nvmlDeviceGetPciInfo(device).busId == "00000000:1A:00.0"
 
-    assert error_of(lambda: get_limits(cgroup)) == pynvml.NVML_ERROR_NOT_FOUND
+    assert error_of(lambda: get_limits(cgroup)) == pynvml.NVML_ERROR_NOT_SUPPORTED
     assert error_of(lambda: set_limits(cgroup, 2, 1)) == pynvml.NVML_ERROR_INVALID_ARGUMENT
     assert error_of(lambda: set_limits(cgroup, 0, memory.total + 1)) == pynvml.NVML_ERROR_INVALID_ARGUMENT
     assert error_of(lambda: set_limits(cgroup / "absent", 0, GIB)) == pynvml.NVML_ERROR_OPERATING_SYSTEM
@@ -61,7 +61,7 @@ def main() -> None:
             workload.kill()
 
     set_limits(cgroup, 0, NO_CEILING)
-    assert error_of(lambda: get_limits(cgroup)) == pynvml.NVML_ERROR_NOT_FOUND
+    assert get_limits(cgroup)[:2] == (0, NO_CEILING)
 
     pynvml.nvmlShutdown()
     os.setuid(65534)

@@ -1,25 +1,32 @@
-//! The `dmem.min` files of the kernel's dmem controller, kept in a plain directory tree that mirrors the cgroups.
+//! The `dmem.min` files of the kernel's dmem controller, each kept under the inode of its cgroup.
 
 use std::fs;
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
-/// Adds `change` bytes to a cgroup's soft limit and to that of every ancestor but the root, as the driver does.
-pub fn add(tree: &Path, cgroup: &Path, pci_bus: u32, change: i128) {
-    let region = format!("nvidia/00000000:{pci_bus:02x}:00.0/vidmem ");
-    for cgroup in cgroup.ancestors().filter(|cgroup| !cgroup.as_os_str().is_empty()) {
-        let directory = tree.join(cgroup);
-        fs::create_dir_all(&directory).unwrap();
-        let file = directory.join("dmem.min");
-        let text = fs::read_to_string(&file).unwrap_or_default();
-        let (ours, others): (Vec<_>, Vec<_>) = text.lines().partition(|line| line.starts_with(&region));
-        // Writing one line to the real file changes only that GPU, so here the last line for a GPU counts.
-        let old: i128 = ours.last().map_or(0, |line| line[region.len()..].parse().unwrap());
-        let others: String = others.iter().map(|line| format!("{line}\n")).collect();
-        fs::write(file, format!("{others}{region}{}\n", (old + change).max(0))).unwrap();
-    }
+use sim_driver::Gpu;
+
+use crate::memacct::lineage;
+use crate::root::Root;
+
+/// As `osCgroupRegisterRegion` in `os.c` names it.
+pub fn region(gpu: &Gpu) -> String {
+    format!("nvidia/00000000:{:02X}:00.0/vidmem", gpu.pci_bus)
 }
 
-/// A removed cgroup takes its own files along and leaves its ancestors' amounts as they are.
-pub fn remove(tree: &Path, cgroup: &Path) {
-    let _ = fs::remove_dir_all(tree.join(cgroup));
+/// Writing a line to the real file changes only that region, so in this one the last line for a region counts.
+pub fn soft_limit_file(root: &Root, cgroup: &Path) -> PathBuf {
+    root.kernel_files().join(format!("dmem.min.{}", cgroup.metadata().map_or(0, |metadata| metadata.ino())))
+}
+
+/// Adds `change` bytes to a cgroup's soft limit and to that of every ancestor, where it stays when the cgroup goes.
+/// NVML does this, not the kernel; the source is NVIDIA's page "MPS v3 Memory Partitioning".
+pub fn add_to_soft_limits(root: &Root, cgroup: &Path, gpu: &Gpu, change: i128) {
+    let region = region(gpu);
+    for file in lineage(cgroup).map(|cgroup| soft_limit_file(root, cgroup)) {
+        let text = fs::read_to_string(&file).unwrap_or_default();
+        let old = text.lines().filter_map(|line| line.strip_prefix(&region)).next_back();
+        let old: i128 = old.map_or(0, |amount| amount.trim().parse().unwrap());
+        fs::write(file, format!("{text}{region} {}\n", (old + change).max(0))).unwrap();
+    }
 }

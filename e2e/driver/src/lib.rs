@@ -1,19 +1,28 @@
-//! The protocol of the simulated NVIDIA kernel driver, and its client.
+//! The simulated NVIDIA kernel driver, as its users see it.
 //!
-//! `sim-driver serve` plays the kernel module. The stand-in NVML, `gpu-alloc` and tests reach it over a Unix socket, one
-//! JSON line each way. As with a real device file, a client's memory is freed when its connection closes.
+//! `sim-driver serve` plays the kernel module. Programs reach it in two ways:
+//!
+//! - By system calls, once they or an ancestor have called [`attach`]. NVIDIA's real libraries and `gpu-alloc` do.
+//! - By a [`Call`] over a Unix socket, one JSON line each way. Tests do, and so does the stand-in NVML.
 
+pub mod abi;
+mod filter;
+
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// The socket's name, beside the stand-in library under a driver root.
+pub use filter::attach;
+
+/// The socket's name under a driver root.
 pub const SOCKET_NAME: &str = "sim-driver.sock";
-/// Where a container finds the socket.
-pub const CONTAINER_SOCKET: &str = "/dev/sim-driver.sock";
+/// No such file exists. An attached process that opens it gets a connection, whatever its root directory.
+pub const CONNECTION_PATH: &str = "/dev/nvidia-sim";
 pub const MIB: u64 = 1 << 20;
 
 /// NVML's return codes, which the simulated driver uses for all its answers.
@@ -30,7 +39,6 @@ pub enum Code {
     GpuIsLost = 15,
     OperatingSystem = 17,
     InUse = 19,
-    Memory = 20,
     ArgumentVersionMismatch = 25,
     Unknown = 999,
 }
@@ -39,16 +47,26 @@ pub enum Code {
 pub struct Machine {
     pub driver_version: String,
     pub loaded: bool,
-    /// Off is the module option under which limits are accepted and forgotten.
-    pub accounting: bool,
-    /// Whether a hard limit below current use is an error. NVIDIA documents neither outcome.
-    pub refuses_limit_below_use: bool,
-    /// Bytes that NVML lists for each process beyond what it allocated, as for the driver's own structures.
+    /// Whether NVIDIA's real libraries run over it, in place of the stand-ins.
+    pub has_real_libraries: bool,
+    pub accounting: Accounting,
+    /// Cgroups below this one lack the controller, as under a runtime that does not enable it.
+    pub controller_ends_at: Option<PathBuf>,
+    /// Bytes that NVML lists for each process beyond what it allocated. Assumed: no source shows such memory.
     pub uncharged_per_process: u64,
-    /// Where the `dmem` back end keeps its files; `None` selects the `misc` back end.
-    pub dmem_tree: Option<PathBuf>,
     pub gpus: Vec<Gpu>,
     pub faults: Vec<Fault>,
+}
+
+/// The back end of cgroup limits, which `osCgroupImplementation` in `os.c` chooses.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Accounting {
+    /// A driver before r615, or `RmMemacctMode=0`.
+    Off,
+    /// The driver's own table, keyed by the cgroups of the `misc` controller.
+    Misc,
+    /// The kernel's controller, from Linux 6.14.
+    Dmem,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -61,6 +79,8 @@ pub struct Gpu {
     pub reserved: u64,
     pub reports_memory: bool,
     pub lost: bool,
+    /// Persistence mode.
+    pub persistent: bool,
     /// NVML's `nvmlDeviceGpuRecoveryAction_t`; 0 is none.
     pub recovery_action: u32,
     /// The UUIDs of MIG instances; `None` outside MIG mode.
@@ -75,12 +95,6 @@ pub struct Fault {
     pub gpu: Option<String>,
     /// `None` hangs.
     pub code: Option<Code>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Cgroup {
-    pub path: PathBuf,
-    pub inode: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -102,7 +116,7 @@ pub struct Memory {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "call")]
 pub enum Call {
-    /// Takes a reference on the driver, as opening `/dev/nvidiactl` does. [`Machine`].
+    /// Holds the driver and all its GPUs open, as `nvmlInit` does. [`Machine`].
     Open,
     /// [`Gpu`].
     Describe {
@@ -114,14 +128,14 @@ pub enum Call {
     },
     SetLimits {
         gpu: String,
-        cgroup: Cgroup,
+        cgroup: PathBuf,
         soft: u64,
         hard: u64,
     },
     /// [`Limits`].
     GetLimits {
         gpu: String,
-        cgroup: Cgroup,
+        cgroup: PathBuf,
     },
     /// `Vec<(u32, u64)>`: process ID and bytes.
     Processes {
@@ -134,14 +148,13 @@ pub enum Call {
     NextXid {
         timeout_ms: u32,
     },
-    /// Fails with [`Code::Memory`] past the GPU's size or the caller's cgroup limit.
-    Alloc {
+    SetPersistence {
         gpu: String,
-        bytes: u64,
+        persistent: bool,
     },
-    Free {
-        gpu: String,
-        bytes: u64,
+    /// Hands the driver a seccomp listener, by its number in the calling process.
+    Attach {
+        listener: i32,
     },
 
     /// For tests. [`Machine`].
@@ -149,6 +162,10 @@ pub enum Call {
     /// For tests. Unloading fails with [`Code::InUse`] while a client has the driver open.
     Configure {
         machine: Machine,
+    },
+    /// For tests. Fails with [`Code::InUse`] while anything holds the GPU open.
+    Reset {
+        gpu: String,
     },
     /// For tests.
     RaiseXid {
@@ -162,6 +179,12 @@ pub struct Client(BufReader<UnixStream>);
 impl Client {
     pub fn connect(socket: &Path) -> io::Result<Self> {
         Ok(Self(BufReader::new(UnixStream::connect(socket)?)))
+    }
+
+    /// For an attached process.
+    pub fn open() -> io::Result<Self> {
+        let file = File::options().read(true).write(true).open(CONNECTION_PATH)?;
+        Ok(Self(BufReader::new(OwnedFd::from(file).into())))
     }
 
     pub fn call<T: DeserializeOwned>(&mut self, call: &Call) -> Result<T, Code> {

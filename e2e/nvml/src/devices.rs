@@ -100,6 +100,16 @@ pub extern "C" fn nvmlDeviceGetMinorNumber(device: Device, minor: Option<&mut c_
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetPersistenceMode(device: Device, mode: Option<&mut c_uint>) -> c_uint {
+    put(mode, device.describe().map(|gpu| gpu.persistent.into()))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceSetPersistenceMode(device: Device, mode: c_uint) -> c_uint {
+    status(device.uuid().and_then(|gpu| session::call(&Call::SetPersistence { gpu, persistent: mode != 0 })))
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn nvmlDeviceGetPciInfo_v3(device: Device, output: Option<&mut PciInfo>) -> c_uint {
     fn padded<const N: usize>(text: String) -> [u8; N] {
         std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))

@@ -1,4 +1,4 @@
-//! A stand-in `libnvidia-ml.so.1`: NVML's C interface over the simulated kernel driver, whose socket lies beside it.
+//! A stand-in `libnvidia-ml.so.1`: NVML's C interface over the simulated kernel driver; no real one is published for r615.
 //!
 //! Each function has the signature, and makes the demands on its pointers, that `nvml.h` gives it. An output is an
 //! `Option<&mut T>`, which C passes as a pointer that may be null.
@@ -71,6 +71,6 @@ pub unsafe extern "C" fn nvmlSystemGetDriverVersion(buffer: *mut c_char, length:
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn nvmlSystemGetCudaDriverVersion_v2(version: Option<&mut c_int>) -> c_uint {
+pub extern "C" fn nvmlSystemGetCudaDriverVersion(version: Option<&mut c_int>) -> c_uint {
     put(version, session::machine().map(|machine| if *machine.driver_version < *"615" { 13000 } else { 13040 }))
 }

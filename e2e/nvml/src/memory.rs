@@ -2,10 +2,9 @@
 
 use std::ffi::{CStr, OsStr, c_char, c_uint};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::PathBuf;
 
-use sim_driver::{Call, Cgroup, Code, Limits, MIB, Memory};
+use sim_driver::{Call, Code, Limits, MIB, Memory};
 
 use crate::devices::Device;
 use crate::{put, session, status};
@@ -40,14 +39,12 @@ pub struct Process {
 }
 
 impl SetLimits {
-    unsafe fn open_cgroup(&self) -> Result<Cgroup, Code> {
+    unsafe fn cgroup(&self) -> Result<PathBuf, Code> {
         if self.cgroup.is_null() {
             return Err(Code::InvalidArgument);
         }
         // SAFETY: the caller passes a C string.
-        let path = Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(self.cgroup) }.to_bytes()));
-        let metadata = path.metadata().ok().filter(|metadata| metadata.is_dir()).ok_or(Code::OperatingSystem)?;
-        Ok(Cgroup { path: path.into(), inode: metadata.ino() })
+        Ok(OsStr::from_bytes(unsafe { CStr::from_ptr(self.cgroup) }.to_bytes()).into())
     }
 }
 
@@ -73,7 +70,7 @@ pub extern "C" fn nvmlDeviceGetMemoryInfo_v2(device: Device, info: &mut MemoryIn
 pub unsafe extern "C" fn nvmlDeviceSetMemoryLimits_v1(device: Device, limits: Option<&SetLimits>) -> c_uint {
     status(limits.ok_or(Code::InvalidArgument).and_then(|limits| {
         // SAFETY: the caller vouches for the path.
-        let cgroup = unsafe { limits.open_cgroup() }?;
+        let cgroup = unsafe { limits.cgroup() }?;
         session::call(&Call::SetLimits { gpu: device.uuid()?, cgroup, soft: limits.soft, hard: limits.hard })
     }))
 }
@@ -82,7 +79,7 @@ pub unsafe extern "C" fn nvmlDeviceSetMemoryLimits_v1(device: Device, limits: Op
 pub unsafe extern "C" fn nvmlDeviceGetMemoryLimits_v1(device: Device, output: Option<&mut GetLimits>) -> c_uint {
     status(output.ok_or(Code::InvalidArgument).and_then(|output| {
         // SAFETY: the caller vouches for the path.
-        let cgroup = unsafe { output.limits.open_cgroup() }?;
+        let cgroup = unsafe { output.limits.cgroup() }?;
         let Limits { soft, hard, used } = session::call(&Call::GetLimits { gpu: device.uuid()?, cgroup })?;
         (output.limits.soft, output.limits.hard, output.used) = (soft, hard, used);
         Ok(())

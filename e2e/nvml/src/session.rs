@@ -1,12 +1,9 @@
 //! The state between `nvmlInit` and `nvmlShutdown`.
 
-use std::ffi::{CStr, OsStr};
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use serde::de::DeserializeOwned;
-use sim_driver::{Call, Client, Code, Machine, SOCKET_NAME};
+use sim_driver::{Call, Client, Code, Machine};
 
 struct Session {
     references: u32,
@@ -45,19 +42,9 @@ pub fn call<T: DeserializeOwned>(call: &Call) -> Result<T, Code> {
 }
 
 pub fn connect() -> Result<Client, Code> {
-    Client::connect(&own_path().with_file_name(SOCKET_NAME)).map_err(|_| Code::DriverNotLoaded)
+    Client::open().map_err(|_| Code::DriverNotLoaded)
 }
 
 fn with<T>(action: impl FnOnce(&mut Session) -> T) -> Result<T, Code> {
     SESSION.lock().unwrap().as_mut().map(action).ok_or(Code::Uninitialized)
-}
-
-fn own_path() -> PathBuf {
-    // SAFETY: the address lies in this library, so dladdr fills in the C string of its path.
-    let path = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        libc::dladdr(own_path as *const _, &mut info);
-        CStr::from_ptr(info.dli_fname)
-    };
-    Path::new(OsStr::from_bytes(path.to_bytes())).into()
 }

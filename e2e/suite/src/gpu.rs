@@ -1,19 +1,19 @@
 //! The simulated driver's side of things, which owes nothing to the daemon's own account.
 
 use std::io::{BufRead, BufReader, Write};
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Stdio};
 
 use serde::de::DeserializeOwned;
-use sim_driver::{Call, Cgroup, Client, Code, Limits, Machine, SOCKET_NAME};
+use serde_json::Value;
+use sim_driver::{Call, Client, Code, Limits, Machine, SOCKET_NAME};
 use vramshare_api::Mib;
 
 use crate::{Node, eventually};
 
 impl Node {
     pub fn driver<T: DeserializeOwned>(&self, call: &Call) -> Result<T, Code> {
-        Client::connect(&self.path("/run/nvidia/driver/usr/lib64").join(SOCKET_NAME)).unwrap().call(call)
+        Client::connect(&self.path("/run/nvidia/driver").join(SOCKET_NAME)).unwrap().call(call)
     }
 
     pub fn machine(&self) -> Machine {
@@ -35,21 +35,28 @@ impl Node {
     }
 
     /// A cgroup that is visible here, as the driver knows it.
-    pub fn cgroup_for_driver(&self, cgroup: &Path) -> Option<Cgroup> {
-        Some(Cgroup {
-            path: Path::new("/").join(cgroup.strip_prefix(self.path("/")).unwrap()),
-            inode: cgroup.metadata().ok()?.ino(),
-        })
+    pub fn cgroup_for_driver(&self, cgroup: &Path) -> PathBuf {
+        Path::new("/").join(cgroup.strip_prefix(self.path("/")).unwrap())
     }
 
-    /// `soft/hard`, such as `8Gi/12Gi` or `8Gi/none`, or `unset`.
+    /// `soft/hard`, such as `8Gi/12Gi` or `8Gi/none`, or `unset` where nothing limits the cgroup. `gone` once that has.
     pub fn cgroup_limits(&self, cgroup: &Path, gpu: usize) -> String {
-        let call = self.cgroup_for_driver(cgroup).map(|cgroup| Call::GetLimits { gpu: self.gpu(gpu), cgroup });
-        match call.and_then(|call| self.driver(&call).ok()) {
-            Some(Limits { soft, hard: u64::MAX, .. }) => format!("{}/none", Mib::ceil(soft)),
-            Some(Limits { soft, hard, .. }) => format!("{}/{}", Mib::ceil(soft), Mib::ceil(hard)),
-            None => "unset".into(),
+        match self.driver(&Call::GetLimits { gpu: self.gpu(gpu), cgroup: self.cgroup_for_driver(cgroup) }) {
+            Ok(Limits { soft: 0, hard: u64::MAX, .. }) | Err(Code::NotSupported) => "unset".into(),
+            Ok(Limits { soft, hard: u64::MAX, .. }) => format!("{}/none", Mib::ceil(soft)),
+            Ok(Limits { soft, hard, .. }) => format!("{}/{}", Mib::ceil(soft), Mib::ceil(hard)),
+            Err(Code::OperatingSystem) => "gone".into(),
+            Err(code) => panic!("the driver answers {code:?}"),
         }
+    }
+
+    /// A figure of the first GPU in the daemon's `/usage`, such as `/containers/0/ceiling`.
+    #[track_caller]
+    pub fn wait_for_usage(&self, pointer: &str, amount: &str) {
+        eventually(&format!("{pointer} is {amount}"), || {
+            let usage: Value = self.daemon_page("/usage").parse().unwrap_or_default();
+            usage["gpus"][0].pointer(pointer).is_some_and(|found| found == amount)
+        });
     }
 
     /// A running container's cgroup limits on the first GPU.

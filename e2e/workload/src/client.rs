@@ -4,12 +4,8 @@ use std::ffi::{c_int, c_ulong, c_void};
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
 
-use sim_driver::Gpu;
-
-use crate::abi::*;
-use crate::kernel;
+use sim_driver::abi::*;
 
 /// The way by which a request reaches the kernel.
 pub type Ioctl = unsafe extern "C" fn(c_int, c_ulong, *mut c_void) -> c_int;
@@ -35,16 +31,14 @@ pub unsafe extern "C" fn by_system_call(fd: c_int, number: c_ulong, argument: *m
 /// One client of the resource manager, on a descriptor of its own.
 pub struct Client {
     pub handle: Handle,
-    /// By device instance.
-    pub gpus: Vec<Gpu>,
     pub ioctl: Ioctl,
     file: File,
 }
 
-impl Drop for Client {
-    fn drop(&mut self) {
-        kernel::close(self.file.as_raw_fd());
-    }
+/// `name` follows `/dev/nvidia`.
+pub fn open_device(name: &str) -> io::Result<File> {
+    let opened = File::options().read(true).write(true).open(format!("/dev/nvidia{name}"));
+    opened.map_err(|error| io::Error::other(format!("cannot open /dev/nvidia{name}: {error}")))
 }
 
 pub fn checked(status: Status) -> Result<(), Status> {
@@ -54,10 +48,7 @@ pub fn checked(status: Status) -> Result<(), Status> {
 impl Client {
     /// Here and below, a handle of zero lets the driver choose.
     pub fn open(ioctl: Ioctl, handle: Handle) -> io::Result<Self> {
-        // Only `O_PATH` opens a device that has no driver.
-        let file = File::options().read(true).custom_flags(libc::O_PATH).open("/dev/nvidiactl");
-        let file = file.map_err(|error| io::Error::other(format!("cannot open /dev/nvidiactl: {error}")))?;
-        let mut client = Self { handle: 0, gpus: kernel::open(file.as_raw_fd())?, ioctl, file };
+        let mut client = Self { handle: 0, ioctl, file: open_device("ctl")? };
         let created = client.alloc(0, handle, CLASS_CLIENT, &mut 0_u32);
         client.handle = created.map_err(|status| io::Error::other(format!("no client: status {status:#x}")))?;
         Ok(client)
@@ -73,7 +64,14 @@ impl Client {
         if result == 0 { Ok(request) } else { Err(GENERIC_ERROR) }
     }
 
-    fn alloc<P>(&self, parent: Handle, handle: Handle, class: u32, params: &mut P) -> Result<Handle, Status> {
+    /// `params` must be those of the class.
+    pub(crate) fn alloc<P>(
+        &self,
+        parent: Handle,
+        handle: Handle,
+        class: u32,
+        params: &mut P,
+    ) -> Result<Handle, Status> {
         let (params, params_size) = (address(params), size_of::<P>() as u32);
         let request = Alloc { client: self.handle, parent, handle, class, params, params_size, ..Alloc::default() };
         // SAFETY: each caller passes its class's parameters.
@@ -87,6 +85,10 @@ impl Client {
 
     pub fn subdevice(&self, device: Handle, handle: Handle) -> Result<Handle, Status> {
         self.alloc(device, handle, CLASS_SUBDEVICE, &mut 0_u32)
+    }
+
+    pub fn address_space(&self, device: Handle) -> Result<Handle, Status> {
+        self.alloc(device, 0, CLASS_ADDRESS_SPACE, &mut [0_u64; 7])
     }
 
     pub fn memory(&self, parent: Handle, handle: Handle, size: u64) -> Result<Handle, Status> {
@@ -119,6 +121,23 @@ impl Client {
             Control { client: self.handle, object, command: C::CODE, params, params_size, ..Control::default() };
         // SAFETY: the parameters are the command's, and the caller vouches for the rest.
         checked(unsafe { self.send(request) }?.status)
+    }
+
+    /// Puts objects into an export file, from place `index` on. A handle of zero empties its place.
+    pub fn export(&self, file: &File, device: Handle, index: u16, handles: &[Handle]) -> Result<(), Status> {
+        const PLACES: u16 = 8;
+        let count = handles.len() as u16;
+        let mut params =
+            ExportMany { fd: file.as_raw_fd(), device, capacity: PLACES, count, index, ..ExportMany::default() };
+        params.objects[..handles.len()].copy_from_slice(handles);
+        // SAFETY: the parameters hold no pointer.
+        unsafe { self.control(self.handle, &mut params) }
+    }
+
+    pub fn import(&self, file: &File, index: u16, parent: Handle) -> Result<Handle, Status> {
+        let mut params = ImportMany { fd: file.as_raw_fd(), parent, count: 1, index, ..ImportMany::default() };
+        // SAFETY: the parameters hold no pointer.
+        unsafe { self.control(self.handle, &mut params) }.map(|()| params.objects[0])
     }
 
     /// The sizes at these `FB_` indices, in bytes.

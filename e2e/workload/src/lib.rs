@@ -1,7 +1,4 @@
-//! Both ends of the NVIDIA kernel driver's `ioctl` interface: a program that issues its requests, and a stand-in for the
-//! kernel that answers them from the simulated driver.
+//! A program's side of the NVIDIA kernel driver's `ioctl` interface, for `gpu-alloc` and the stand-in libcuda.
 
-pub mod abi;
 pub mod client;
-pub mod kernel;
-pub mod trap;
+pub mod gpu;

@@ -1,5 +1,7 @@
-//! A workload that allocates from the simulated driver with the real driver's requests.
+//! A workload that allocates from the simulated driver with the real driver's requests, or with `--cuda` through
+//! libcuda's `cuMemCreate`.
 
+mod allocator;
 mod session;
 
 use std::ffi::c_int;
@@ -7,11 +9,10 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use gpu_alloc::client::{Ioctl, by_system_call, through_libc};
-use gpu_alloc::{kernel, trap};
 
 use session::{OUT_OF_MEMORY, Session};
 
-const USAGE: &str = "usage: gpu-alloc (SIZE [--hold] | --info | --serve) [--gpu UUID] [--bypass]";
+const USAGE: &str = "usage: gpu-alloc (SIZE [--hold] | --info | --serve) [--gpu UUID] [--bypass | --cuda]";
 
 fn main() -> ExitCode {
     run().unwrap_or_else(|error| {
@@ -22,11 +23,13 @@ fn main() -> ExitCode {
 
 fn run() -> Result<ExitCode> {
     let (mut action, mut gpu, mut hold, mut ioctl) = (None, None, false, through_libc as Ioctl);
+    let mut uses_cuda = false;
     let mut args = std::env::args().skip(1);
     while let Some(arg) = args.next() {
         match arg.as_str() {
             "--gpu" => gpu = Some(args.next().context(USAGE)?),
             "--hold" => hold = true,
+            "--cuda" => uses_cuda = true,
             "--bypass" => ioctl = by_system_call,
             "--info" | "--serve" if action.is_none() => action = Some(arg),
             _ if action.is_none() && !arg.starts_with("--") => action = Some(arg),
@@ -36,8 +39,7 @@ fn run() -> Result<ExitCode> {
     let action = action.context(USAGE)?;
 
     end_on_request();
-    trap::install(kernel::ioctl).context("cannot trap the driver's requests")?;
-    let mut session = Session::open(ioctl, gpu)?;
+    let mut session = Session::open(ioctl, gpu, uses_cuda)?;
     match action.as_str() {
         "--info" => println!("{}", session.info(None)?),
         "--serve" => {

@@ -3,24 +3,30 @@
 //! | Line | Answer |
 //! |---|---|
 //! | `alloc SIZE [UUID]` | `granted` or `out of memory` |
-//! | `free` | `freed`: the latest live allocation |
+//! | `free` | `freed`: the latest live handle |
 //! | `info [UUID]` | `total MIB free MIB` |
+//! | `managed SIZE` | `granted`: managed memory, resident on the GPU |
+//! | `export` | `exported PID FD`: the latest handle's memory, in a new descriptor |
+//! | `close` | `closed`: the latest such descriptor |
+//! | `import PID FD` | `imported`: a handle for what a process has exported |
+//! | `name` | `CLIENT HANDLE`, of the latest handle |
+//! | `dup CLIENT HANDLE` | `duplicated`: a second handle for that memory |
 //! | `fork` | `forked PID`: the child serves from here on, and the parent sleeps |
 //! | `exec` | `restarted`, as the program starts afresh |
-//!
-//! The lines of a request trace name their objects by handle, in decimal, and are answered `ok` unless noted:
-//! `client C`, `device C HANDLE INSTANCE`, `subdevice C PARENT HANDLE`, `memory C PARENT HANDLE BYTES` (as `alloc`),
-//! `dup C PARENT HANDLE FROM_C FROM_HANDLE`, `release C HANDLE`, and `report C SUBDEVICE` (`free BYTES`).
 
 use std::collections::HashMap;
+use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Error, Result, anyhow, bail};
-use gpu_alloc::abi::{FB_HEAP_FREE, FB_HEAP_SIZE, Handle, NO_MEMORY, Status};
+use anyhow::{Context, Result, bail};
 use gpu_alloc::client::{Client, Ioctl};
+use gpu_alloc::gpu::failure;
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use vramshare_api::quantity::Mib;
+
+use crate::allocator::{Allocator, Handle};
 
 pub const GRANTED: &str = "granted";
 pub const OUT_OF_MEMORY: &str = "out of memory";
@@ -28,34 +34,23 @@ pub const OUT_OF_MEMORY: &str = "out of memory";
 pub struct Session {
     client: Client,
     default_gpu: Option<String>,
-    /// Device and subdevice, by device instance.
-    devices: HashMap<u32, (Handle, Handle)>,
-    allocations: Vec<Handle>,
-    traced_clients: HashMap<Handle, Client>,
-}
-
-fn failure(status: Status) -> Error {
-    anyhow!("the driver answered with status {status:#x}")
-}
-
-fn verdict(result: Result<Handle, Status>) -> Result<&'static str> {
-    match result {
-        Ok(_) => Ok(GRANTED),
-        Err(NO_MEMORY) => Ok(OUT_OF_MEMORY),
-        Err(status) => Err(failure(status)),
-    }
+    uses_cuda: bool,
+    /// By the UUID that was asked for.
+    allocators: HashMap<Option<String>, Allocator>,
+    handles: Vec<Handle>,
+    exports: Vec<File>,
 }
 
 impl Session {
-    pub fn open(ioctl: Ioctl, default_gpu: Option<String>) -> Result<Self> {
-        // A handle that the driver chose could be that of a client in a trace.
-        let client = Client::open(ioctl, 0x5000_0000 | std::process::id())?;
+    pub fn open(ioctl: Ioctl, default_gpu: Option<String>, uses_cuda: bool) -> Result<Self> {
+        let client = Client::open(ioctl, 0)?;
         Ok(Self {
             client,
             default_gpu,
-            devices: HashMap::new(),
-            allocations: Vec::new(),
-            traced_clients: HashMap::new(),
+            uses_cuda,
+            allocators: HashMap::new(),
+            handles: Vec::new(),
+            exports: Vec::new(),
         })
     }
 
@@ -64,47 +59,82 @@ impl Session {
             ["alloc", size] => self.alloc(size, None)?.into(),
             ["alloc", size, uuid] => self.alloc(size, Some(uuid))?.into(),
             ["free"] => {
-                self.client.free(self.allocations.pop().context("nothing is allocated")?).map_err(failure)?;
+                let handle = self.handles.pop().context("nothing is allocated")?;
+                let (client, allocator) = self.allocator(None)?;
+                allocator.free(client, handle)?;
                 "freed".into()
             }
             ["info"] => self.info(None)?,
             ["info", uuid] => self.info(Some(uuid))?,
+            ["managed", size] => {
+                self.allocator(None)?.1.gpu.page_in(Mib::parse_positive(size)?.bytes())?;
+                GRANTED.into()
+            }
+            ["export"] => self.export()?,
+            ["close"] => {
+                self.exports.pop().context("nothing is exported")?;
+                "closed".into()
+            }
+            ["import", pid, fd] => self.import(pid.parse()?, fd.parse()?)?,
+            ["name"] => format!("{} {}", self.client.handle, self.latest()?),
+            ["dup", source_client, source] => {
+                let (client, allocator) = self.allocator(None)?;
+                let handle = client.dup(allocator.gpu.device, 0, source_client.parse()?, source.parse()?);
+                self.handles.push(handle.map_err(failure)?.into());
+                "duplicated".into()
+            }
             ["fork"] => self.fork()?,
             ["exec"] => {
                 println!("restarted");
                 bail!(Command::new(std::env::current_exe()?).args(std::env::args_os().skip(1)).exec())
             }
-            [verb, ref numbers @ ..] => {
-                let numbers: Result<Vec<u64>, _> = numbers.iter().map(|number| number.parse()).collect();
-                self.replay(verb, &numbers.unwrap_or_default()).with_context(|| format!("cannot do {line:?}"))?
-            }
-            [] => bail!("the line is empty"),
+            _ => bail!("cannot do {line:?}"),
         })
     }
 
     pub fn alloc(&mut self, size: &str, uuid: Option<&str>) -> Result<&'static str> {
-        let bytes = Mib::parse_positive(size)?.bytes();
-        let (device, _) = self.device(uuid)?;
-        verdict(self.client.memory(device, 0, bytes).inspect(|&handle| self.allocations.push(handle)))
+        let size = Mib::parse_positive(size)?;
+        let (client, allocator) = self.allocator(uuid)?;
+        let Some(handle) = allocator.allocate(client, size)? else { return Ok(OUT_OF_MEMORY) };
+        self.handles.push(handle);
+        Ok(GRANTED)
     }
 
     pub fn info(&mut self, uuid: Option<&str>) -> Result<String> {
-        let (_, subdevice) = self.device(uuid)?;
-        let [total, free] = self.client.sizes(subdevice, [FB_HEAP_SIZE, FB_HEAP_FREE]).map_err(failure)?;
+        let (client, allocator) = self.allocator(uuid)?;
+        let (total, free) = allocator.gpu.memory(client).map_err(failure)?;
         Ok(format!("total {} free {}", Mib::floor(total).0, Mib::floor(free).0))
     }
 
-    fn device(&mut self, uuid: Option<&str>) -> Result<(Handle, Handle)> {
-        let wanted = uuid.or(self.default_gpu.as_deref());
-        let instance = self.client.gpus.iter().position(|gpu| {
-            wanted.is_none_or(|uuid| uuid == gpu.uuid) && Path::new(&format!("/dev/nvidia{}", gpu.minor)).exists()
-        });
-        let instance = instance.with_context(|| format!("this container has no {}", wanted.unwrap_or("GPU")))? as u32;
-        if !self.devices.contains_key(&instance) {
-            let device = self.client.device(0, instance).map_err(failure)?;
-            self.devices.insert(instance, (device, self.client.subdevice(device, 0).map_err(failure)?));
+    fn latest(&self) -> Result<Handle> {
+        self.handles.last().copied().context("nothing is allocated")
+    }
+
+    fn allocator(&mut self, uuid: Option<&str>) -> Result<(&Client, &Allocator)> {
+        let wanted = uuid.map(String::from).or(self.default_gpu.clone());
+        if !self.allocators.contains_key(&wanted) {
+            self.allocators.insert(wanted.clone(), Allocator::open(&self.client, wanted.as_deref(), self.uses_cuda)?);
         }
-        Ok(self.devices[&instance])
+        Ok((&self.client, &self.allocators[&wanted]))
+    }
+
+    fn export(&mut self) -> Result<String> {
+        let handle = self.latest()?;
+        let (client, allocator) = self.allocator(None)?;
+        let file = allocator.export(client, handle)?;
+        let answer = format!("exported {} {}", std::process::id(), file.as_raw_fd());
+        self.exports.push(file);
+        Ok(answer)
+    }
+
+    /// Gets the same open file as if it had been sent over a socket, and closes it again.
+    fn import(&mut self, pid: i32, fd: i32) -> Result<String> {
+        let exporter = pidfd_open(Pid::from_raw(pid).context("no such process")?, PidfdFlags::empty())?;
+        let file = File::from(pidfd_getfd(exporter, fd, PidfdGetfdFlags::empty())?);
+        let (client, allocator) = self.allocator(None)?;
+        let handle = allocator.import(client, &file)?;
+        self.handles.push(handle);
+        Ok("imported".into())
     }
 
     fn fork(&mut self) -> Result<String> {
@@ -112,36 +142,12 @@ impl Session {
         match unsafe { libc::fork() } {
             -1 => bail!(std::io::Error::last_os_error()),
             0 => {
-                let own = Self::open(self.client.ioctl, self.default_gpu.clone())?;
+                let own = Self::open(self.client.ioctl, self.default_gpu.clone(), self.uses_cuda)?;
                 // What the child inherited stays open, and remains the parent's to free.
                 std::mem::forget(std::mem::replace(self, own));
                 Ok(format!("forked {}", std::process::id()))
             }
             _ => crate::sleep_until_killed(),
         }
-    }
-
-    fn replay(&mut self, verb: &str, numbers: &[u64]) -> Result<String> {
-        let handles: Vec<Handle> = numbers.iter().map(|&number| number as Handle).collect();
-        let (&handle, arguments) = handles.split_first().context("unknown command")?;
-        if verb == "client" {
-            self.traced_clients.remove(&handle);
-            self.traced_clients.insert(handle, Client::open(self.client.ioctl, handle)?);
-            return Ok("ok".into());
-        }
-        let client = self.traced_clients.get(&handle).context("unknown client")?;
-        match (verb, arguments) {
-            ("device", &[handle, instance]) => client.device(handle, instance).map(drop),
-            ("subdevice", &[parent, handle]) => client.subdevice(parent, handle).map(drop),
-            ("dup", &[parent, handle, from_client, from]) => client.dup(parent, handle, from_client, from).map(drop),
-            ("release", &[handle]) => client.free(handle),
-            ("memory", &[parent, handle, _]) => return Ok(verdict(client.memory(parent, handle, numbers[3]))?.into()),
-            ("report", &[subdevice]) => {
-                return Ok(format!("free {}", client.sizes(subdevice, [FB_HEAP_FREE]).map_err(failure)?[0]));
-            }
-            _ => bail!("unknown command"),
-        }
-        .map_err(failure)?;
-        Ok("ok".into())
     }
 }

@@ -7,7 +7,6 @@ use e2e::manifest::{self, CLAIMS, PODS};
 use e2e::{Node, assert_contains, eventually};
 use serde_json::json;
 use sim_driver::{Call, Code};
-use vramshare_api::Mib;
 
 use crate::{assert_undisturbed, heal, inject, let_the_watchdog_look, set_daemon_present, wait_until_stopped};
 
@@ -22,7 +21,7 @@ fn a_reservation_takes_memory_back_from_a_borrower_only_if_it_must() {
 
     // A borrower that gives memory back in time is left alone.
     node.submit("needs-some", json!({"limit": "10Gi"}));
-    node.wait_for_limits("borrower", "10Gi/40Gi");
+    node.wait_for_usage("/containers/0/ceiling", "40Gi");
     assert!(!node.is_running("needs-some"));
     assert_eq!(borrower.ask("free"), "freed");
     node.wait_until_running("needs-some");
@@ -30,8 +29,7 @@ fn a_reservation_takes_memory_back_from_a_borrower_only_if_it_must() {
     node.wait_for_limits("borrower", "10Gi/none");
     assert_undisturbed(&node, "borrower");
 
-    // One that does not is stopped, even on a driver that refuses a limit below current use.
-    node.configure(|machine| machine.refuses_limit_below_use = true);
+    // One that does not is stopped. Meanwhile the driver takes no limit below its use.
     let (_borrower, cgroup) = (borrower.holding("40Gi"), node.cgroup("borrower").unwrap());
     let (big, small) =
         (node.allocate_share("big", &node.gpu(0), "40Gi"), node.allocate_share("small", &node.gpu(0), "4Gi"));
@@ -66,7 +64,7 @@ fn a_reservation_takes_memory_back_from_a_borrower_only_if_it_must() {
 #[test]
 fn a_recall_ends_with_the_ceiling_in_force_and_counts_only_charged_memory() {
     let node = Node::up("h100");
-    node.configure(|machine| (machine.refuses_limit_below_use, machine.uncharged_per_process) = (true, 200 << 20));
+    node.configure(|machine| machine.uncharged_per_process = 200 << 20);
     node.run("borrower", json!({"request": "10Gi"}));
     let mut borrower = node.workload("borrower", &[]).holding("10Gi").holding("50Gi");
     let (rest, cgroup) = (node.allocate_share("rest", &node.gpu(0), "70Gi"), node.cgroup("borrower").unwrap());
@@ -120,7 +118,7 @@ fn the_watchdog_mends_drift_and_stops_only_on_sound_readings() {
     node.wait_until_running("job");
     let (gpu, cgroup) = (node.gpu(0), node.cgroup("job").unwrap());
     let lift = || {
-        let cgroup = node.cgroup_for_driver(&cgroup).unwrap();
+        let cgroup = node.cgroup_for_driver(&cgroup);
         node.driver::<()>(&Call::SetLimits { gpu: gpu.clone(), cgroup, soft: 0, hard: u64::MAX }).unwrap();
     };
     set_daemon_present(&node, false);
@@ -142,8 +140,7 @@ fn the_watchdog_mends_drift_and_stops_only_on_sound_readings() {
         lift();
         cheat.ask("alloc 20Gi") == "granted"
     });
-    let socket = "/run/nvidia/driver/usr/lib64/sim-driver.sock";
-    node.sh(&format!("SIM_DRIVER_SOCKET={socket} setsid -f gpu-alloc 52Gi --hold --gpu {gpu} >/dev/null 2>&1"));
+    node.sh(&format!("setsid -f gpu-alloc 52Gi --hold --gpu {gpu} >/dev/null 2>&1"));
     let_the_watchdog_look();
     assert_undisturbed(&node, "job");
 
@@ -160,32 +157,55 @@ fn the_watchdog_mends_drift_and_stops_only_on_sound_readings() {
 }
 
 #[test]
-fn soft_limits_of_ended_containers_leave_their_ancestors() {
-    let tree = "/run/vramshare/dmem";
-    let node = Node::up_with(
-        &["h100", "--set", &format!("extraEnv[0].name=VRAMSHARE_DMEM_ROOT,extraEnv[0].value={tree}")],
-        &[],
-    );
-    node.configure(|machine| machine.dmem_tree = Some(tree.into()));
-    let ancestors_hold = |amount: Mib| {
-        eventually(&format!("the ancestors hold {amount}"), || {
-            ["services", "services/containerd"].iter().all(|cgroup| {
-                let text = fs::read_to_string(node.path(tree).join(cgroup).join("dmem.min")).unwrap();
-                text.lines().last() == Some(&format!("nvidia/00000000:1a:00.0/vidmem {}", amount.bytes()))
-            })
-        });
-    };
-    node.run("a", json!({"limit": "8Gi"}));
-    node.run("b", json!({"limit": "2Gi"}));
-    ancestors_hold(Mib::gib(10));
-    node.restart("a");
-    ancestors_hold(Mib::gib(10));
-    set_daemon_present(&node, false);
-    node.restart("b");
-    ancestors_hold(Mib::gib(12));
-    set_daemon_present(&node, true);
-    node.end("a");
-    ancestors_hold(Mib::gib(2));
+fn pinned_memory_outside_all_claims_is_not_lent_and_managed_memory_is() {
+    let node = Node::up("h100");
+    node.sh("setsid -f gpu-alloc 20Gi --hold >/dev/null 2>&1");
+    node.run("owner", json!({"limit": "10Gi"}));
+    node.wait_for_usage("/unexplainedPinned", "20Gi");
+    node.run("borrower", json!({"request": "10Gi"}));
+    assert_eq!(node.limits("borrower"), "10Gi/50Gi");
+
+    let mut owner = node.workload("owner", &[]);
+    assert_eq!(owner.ask("managed 60Gi"), "granted");
+    node.wait_for_usage("/unexplained", "80Gi");
+    let metrics = node.daemon_page("/metrics");
+    for (name, gib) in [("unexplained", 80_u64), ("unexplained_pinned", 20)] {
+        assert_contains(&metrics, &format!("vramshare_gpu_{name}_bytes{{gpu=\"{}\"}} {}", node.gpu(0), gib << 30));
+    }
+    let borrower = node.workload("borrower", &[]).holding("50Gi");
+    let owner = owner.holding("10Gi");
+    let_the_watchdog_look();
+    ["owner", "borrower"].iter().for_each(|pod| assert_undisturbed(&node, pod));
+    drop((owner, borrower));
     node.end_all();
-    ancestors_hold(Mib(0));
+}
+
+/// No process list has it, so only the limit's own count shows that a recall has not been answered.
+fn exported_memory_counts_as_borrowed(profile: &str) {
+    let node = Node::up(profile);
+    node.run("borrower", json!({"request": "10Gi"}));
+    let mut borrower = node.workload("borrower", &[]).holding("60Gi");
+    assert!(borrower.ask("export").starts_with("exported") && borrower.ask("free") == "freed");
+    node.wait_for_usage("/containers/0/used", "60Gi");
+    node.wait_for_usage("/unexplained", "0");
+
+    node.submit("owner", json!({"limit": "40Gi"}));
+    node.wait_for_usage("/containers/0/ceiling", "40Gi");
+    assert!(!node.is_running("owner"));
+    assert_eq!(borrower.ask("close"), "closed");
+    node.wait_until_running("owner");
+    assert!(node.allocates("owner", "39Gi"));
+    assert_undisturbed(&node, "borrower");
+    drop(borrower);
+    node.end_all();
+}
+
+#[test]
+fn exported_memory_counts_as_borrowed_with_cgroups() {
+    exported_memory_counts_as_borrowed("h100");
+}
+
+#[test]
+fn exported_memory_counts_as_borrowed_with_the_interposer() {
+    exported_memory_counts_as_borrowed("h100-r580");
 }

@@ -138,8 +138,6 @@ fn churn(profile: &str, overhead: u64) {
     let node = Node::up(profile);
     set_daemon_present(&node, false);
     let start_daemon = || {
-        // A real driver may do either, so the two take turns.
-        node.configure(|machine| machine.refuses_limit_below_use ^= true);
         node.service("start", "daemon");
         eventually("the kubelet has found the daemon", || node.daemon_page("/livez") == "ok\n");
     };
@@ -171,8 +169,13 @@ fn churn(profile: &str, overhead: u64) {
 }
 
 #[test]
-fn with_cgroups() {
+fn with_cgroups_on_misc() {
     churn("h100", 0);
+}
+
+#[test]
+fn with_cgroups_on_dmem() {
+    churn("h100-dmem", 0);
 }
 
 #[test]

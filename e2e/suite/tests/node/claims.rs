@@ -27,7 +27,7 @@ fn the_claim_table_holds_in_pods() {
         ("limit", json!({"limit": "1.5Gi"}), "1536Mi/1536Mi", 1536),
         ("capacity", json!({"capacity": "16G"}), "15259Mi/15259Mi", 15259),
         ("capacity-and-limit", json!({"capacity": "4Gi", "limit": "6Gi"}), "4Gi/6Gi", 6144),
-        ("tiny", json!({"limit": "100Mi"}), "512Mi/512Mi", 512),
+        ("tiny", json!({"limit": "100Mi"}), "1Gi/1Gi", 1024),
     ];
     rows.iter().for_each(|(name, fields, ..)| node.submit(name, fields.clone()));
     for (name, _, limits, mib) in rows {
@@ -58,7 +58,7 @@ fn the_claim_table_holds_in_pods() {
     ["both", "limit", "capacity", "capacity-and-limit", "tiny"].iter().for_each(|name| node.end(name));
     node.wait_until_running("whole");
     assert_eq!(node.limits("whole"), "unset");
-    assert!(!cdi_text(&node, "whole").contains("hook"));
+    assert!(!cdi_text(&node, "whole").contains("--share"));
     node.exec(
         "whole",
         "gpu-alloc 80Gi && [ -c /dev/nvidia2 ] && [ -c /dev/nvidiactl ] && [ $NVIDIA_VISIBLE_DEVICES = void ]",
@@ -157,7 +157,7 @@ fn a_pod_gains_nothing_from_its_own_environment_and_class_config_applies() {
     node.wait_for_limits("fallback", "10Gi/10Gi");
 
     node.sh("kubectl label namespace default resource.kubernetes.io/admin-access=true");
-    let mut devices = manifest::devices(json!({"capacity": "512Mi"}));
+    let mut devices = manifest::devices(json!({"capacity": "1Gi"}));
     devices["requests"][0]["exactly"]["adminAccess"] = true.into();
     node.create(CLAIMS, &manifest::claim("monitor", devices));
     node.create(PODS, &manifest::pod("monitor", &["monitor"]));

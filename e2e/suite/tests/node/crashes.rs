@@ -167,6 +167,7 @@ fn a_failing_disk_or_api_server_fails_only_new_claims() {
         node.service(recover, "apiserver");
         eventually("prepare works again", || node.prepare(&ending).is_ok());
     }
+    eventually("the API server is ready", || node.try_sh("kubectl get --raw /readyz", "").code == 0);
     node.set_policy(json!({"maxSharesPerGpu": 7}));
     node.wait_for_device("/capacity/shares/value", "7");
 

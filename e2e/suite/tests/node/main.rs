@@ -1,6 +1,7 @@
 //! The daemon and the hook on a real node. Every test starts a cluster of its own.
 
 mod borrowing;
+mod cgroups;
 mod churn;
 mod claims;
 mod consumers;
@@ -8,8 +9,10 @@ mod crashes;
 mod hook;
 mod interposer;
 mod policy;
+mod real_libraries;
 mod restarts;
 mod sick_gpus;
+mod verify;
 
 use std::fs;
 

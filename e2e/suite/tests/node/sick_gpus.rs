@@ -82,8 +82,7 @@ fn a_call_that_hangs_on_one_gpu_holds_up_no_other() {
     node.create(e2e::manifest::PODS, &e2e::manifest::pod("pod", &[&other.name]));
     node.wait_until_running("pod");
     let cgroup = node.cgroup("pod").unwrap();
-    let lift =
-        Call::SetLimits { gpu: node.gpu(1), cgroup: node.cgroup_for_driver(&cgroup).unwrap(), soft: 0, hard: u64::MAX };
+    let lift = Call::SetLimits { gpu: node.gpu(1), cgroup: node.cgroup_for_driver(&cgroup), soft: 0, hard: u64::MAX };
     node.driver::<()>(&lift).unwrap();
     eventually("the watchdog mends the other GPU", || node.cgroup_limits(&cgroup, 1) == "4Gi/4Gi");
     node.unprepare(&stuck).unwrap();

@@ -9,13 +9,14 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use gpu_alloc::client::Ioctl;
-use sim_driver::{CONTAINER_SOCKET, Call, Machine, SOCKET_NAME};
+use sim_driver::{Call, Machine, SOCKET_NAME};
 use vramshare_interposer::LIBRARY;
-use vramshare_interposer::layout::{LEDGER_BYTES, LEDGERS, LIBRARY_PATH, LIMITS, ROOT, encode_limit};
+use vramshare_interposer::layout::{self, Bounds, LEDGERS, LIBRARY_PATH, LIMITS, ROOT, encode_limit};
 
 pub const MIB: u64 = 1 << 20;
 /// In the container, where any user may run them.
 pub const PROGRAMS: &str = "/dev/programs";
+pub const DRIVER_ROOT: &str = "/dev/driver";
 /// What the container sees as `/etc/ld.so.preload`.
 const PRELOAD_FILE: &str = "/dev/layers/etc/ld.so.preload";
 
@@ -35,6 +36,15 @@ pub struct Container {
 impl Container {
     /// Eight GPUs, of which the first is limited.
     pub fn with_limit(bytes: u64) -> Self {
+        Self::on("h100x8", bytes)
+    }
+
+    /// A profile of the simulated driver, whose first GPU is limited.
+    pub fn on(profile: &str, bytes: u64) -> Self {
+        let libraries = match std::env::var_os("VRAMSHARE_TOOLS").filter(|_| profile.starts_with("real-")) {
+            Some(tools) => Path::new(&tools).join(profile).join("lib"),
+            None => built("libsim_cuda.so").with_file_name(""),
+        };
         let open = |name| (Path::new(PROGRAMS).join(name), File::open(built(name)).unwrap());
         let programs = ["sim-driver", "gpu-alloc"].map(open);
         enter_private_mounts();
@@ -50,13 +60,14 @@ impl Container {
         }
 
         let mut serve = Command::new(&programs[0].0);
-        let driver = die_with_thread(&mut serve).args(["serve", "h100x8", "/dev/driver", "/dev/null"]).spawn().unwrap();
-        symlink(Path::new("/dev/driver/usr/lib64").join(SOCKET_NAME), CONTAINER_SOCKET).unwrap();
-        let mut connection = eventually(|| sim_driver::Client::connect(CONTAINER_SOCKET.as_ref()).ok());
+        let driver = die_with_thread(&mut serve).args(["serve", profile, DRIVER_ROOT]).arg(libraries).spawn().unwrap();
+        let socket = Path::new(DRIVER_ROOT).join(SOCKET_NAME);
+        let mut connection = eventually(|| sim_driver::Client::connect(&socket).ok());
         let Machine { gpus, .. } = connection.call(&Call::Inspect).unwrap();
-        for node in gpus.iter().map(|gpu| format!("nvidia{}", gpu.minor)).chain(["nvidiactl".into()]) {
-            symlink(format!("/dev/driver/dev/{node}"), format!("/dev/{node}")).unwrap();
+        for node in gpus.iter().map(|gpu| gpu.minor.to_string()).chain(["ctl".into(), "-uvm".into()]) {
+            symlink(format!("{DRIVER_ROOT}/dev/nvidia{node}"), format!("/dev/nvidia{node}")).unwrap();
         }
+        sim_driver::attach(&socket).unwrap();
 
         let container = Self { gpus: gpus.into_iter().map(|gpu| gpu.uuid).collect(), driver };
         container.add_share(0, bytes);
@@ -64,8 +75,12 @@ impl Container {
     }
 
     pub fn add_share(&self, gpu: usize, bytes: u64) {
-        for (kind, content, mode) in [(LIMITS, &encode_limit(bytes)[..], 0o444), (LEDGERS, &[0; LEDGER_BYTES], 0o666)] {
-            let path = self.file(gpu, kind);
+        let files = [
+            (self.file(gpu, LIMITS), &encode_limit(bytes)[..], 0o444),
+            (self.file(gpu, LEDGERS), &[0; layout::LEDGER_BYTES], 0o666),
+            (self.second_file(gpu, LEDGERS), &vec![0; layout::EXPORTS_BYTES], 0o666),
+        ];
+        for (path, content, mode) in files {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(&path, content).unwrap();
             fs::set_permissions(&path, Permissions::from_mode(mode)).unwrap();
@@ -74,6 +89,17 @@ impl Container {
 
     pub fn move_limit(&self, bytes: u64) {
         File::options().write(true).open(self.file(0, LIMITS)).unwrap().write_all_at(&encode_limit(bytes), 0).unwrap();
+    }
+
+    /// For programs that start later.
+    pub fn set_bounds(&self, request: u64, limit: u64) {
+        fs::write(self.second_file(0, LIMITS), Bounds { request, limit }.encode().as_flattened()).unwrap();
+    }
+
+    /// The bounds beside the limit, or the exports beside the ledger.
+    pub fn second_file(&self, gpu: usize, kind: &str) -> PathBuf {
+        let suffix = if kind == LIMITS { layout::BOUNDS_SUFFIX } else { layout::EXPORTS_SUFFIX };
+        format!("{}{suffix}", self.file(gpu, kind).display()).into()
     }
 
     pub fn stop_preloading(&self) {

@@ -1,70 +1,104 @@
-//! `gpu-check`, as far as the simulated driver can take it, and the traces that it saves.
+//! A rehearsal of `gpu-check`: its pack, with NVIDIA's real libraries where a GPU container has them.
 
 use std::fs;
-use std::path::Path;
+use std::os::unix::fs::symlink;
 use std::process::Command;
 
-use crate::container::{Container, PROGRAMS, built};
-use crate::program::Program;
+use serde_json::Value;
 
-const GPU_CHECK: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../gpu-check");
+use crate::container::{Container, DRIVER_ROOT, PROGRAMS, built, mount};
 
-/// Sends a trace's requests through the library, which must answer each as it did then.
-fn replay(trace: &str) {
-    let limit = trace.lines().find_map(|line| line.strip_prefix("# limit ")).unwrap().parse().unwrap();
-    let container = Container::with_limit(limit);
-    (1..container.gpus.len()).for_each(|gpu| container.add_share(gpu, limit));
-    Program::start().expect(trace);
-}
+const OUT: &str = "/dev/out";
 
-/// Returns the exit status, what was printed, and the trace.
-fn check(workload: &str) -> (Option<i32>, String, String) {
-    let container = Container::with_limit(0);
+/// With the pack in `/dev/pack`.
+fn gpu_machine() -> Container {
+    let container = Container::on("real-r550", 0);
     // gpu-check preloads the library itself, and measures without it.
     container.stop_preloading();
-    let stand_ins = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/interposer");
-    let output = Command::new(format!("{GPU_CHECK}/run"))
-        .args(["--only", "interposer", "--workload", workload])
-        .env("PATH", format!("{PROGRAMS}:{stand_ins}:{}", std::env::var("PATH").unwrap()))
-        .env("CARGO_TARGET_DIR", built("examples/librm_trace.so").ancestors().nth(3).unwrap())
-        .envs([("GPU_UUID", container.gpus[0].as_str()), ("OUT", "/dev/out")])
-        .output()
-        .unwrap();
-    let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-    (output.status.code(), printed, fs::read_to_string("/dev/out/custom.trace").unwrap_or_default())
-}
-
-#[test]
-fn passes_a_limited_workload_and_saves_a_trace_that_replays() {
-    let (status, printed, trace) = std::thread::spawn(|| check("gpu-alloc --serve")).join().unwrap();
-    assert_eq!(status, Some(0), "{printed}");
-    assert!(printed.contains("3840Mi granted, 3840Mi charged, 3840Mi in use"), "{printed}");
-    assert!(trace.contains("-> out of memory"), "{trace}");
-    replay(&trace);
-}
-
-#[test]
-fn fails_a_workload_that_escapes() {
-    let (status, printed, _) = check("gpu-alloc --serve --bypass");
-    assert_eq!(status, Some(1), "{printed}");
-    assert!(printed.contains("4352Mi were granted under a limit of 4096Mi"), "{printed}");
-    assert!(printed.contains("allocating requests, the library 0"), "{printed}");
-}
-
-#[test]
-fn is_incomplete_without_a_framework() {
-    // Without its site packages, Python has no PyTorch on any machine.
-    let (status, printed, _) = check(&format!("python3 -BSE {GPU_CHECK}/workload.py torch"));
-    assert_eq!(status, Some(2), "{printed}");
-    assert!(printed.contains("NOT RUN custom: missing: No module named 'torch'"), "{printed}");
-}
-
-#[test]
-fn saved_traces_replay() {
-    let traces: Vec<_> = Path::new(GPU_CHECK).join("traces").read_dir().unwrap().collect();
-    assert!(!traces.is_empty());
-    for path in traces.into_iter().map(|entry| entry.unwrap().path()) {
-        let thread = std::thread::Builder::new().name(path.display().to_string());
-        thread.spawn(|| replay(&fs::read_to_string(path).unwrap())).unwrap().join().unwrap();
+    fs::create_dir_all("/dev/local/nvidia").unwrap();
+    for name in ["bin", "lib64"] {
+        symlink(format!("{DRIVER_ROOT}/usr/{name}"), format!("/dev/local/nvidia/{name}")).unwrap();
     }
+    mount("overlay", "/usr/local", libc::MS_RDONLY, "lowerdir=/dev/local:/usr/local");
+
+    let mut pack = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../gpu-check/pack"));
+    pack.env("VRAMSHARE_BUILT", "1").env("CARGO_TARGET_DIR", built("vramshare").ancestors().nth(2).unwrap());
+    assert!(pack.arg("/dev/pack").output().unwrap().status.success());
+    container
+}
+
+/// Returns the exit status and what was printed.
+fn check(arguments: &[&str]) -> (Option<i32>, String) {
+    let path = format!("{PROGRAMS}:{}", std::env::var("PATH").unwrap());
+    let mut run = Command::new("/dev/pack/run");
+    let output =
+        run.args(arguments).current_dir("/").env_clear().envs([("PATH", &*path), ("OUT", OUT)]).output().unwrap();
+    (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+#[track_caller]
+fn assert_says(printed: &str, parts: &[&str]) {
+    let words = printed.split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(parts.iter().all(|part| words.contains(part)), "{printed}");
+}
+
+#[test]
+fn all_that_needs_no_context_passes_and_the_answers_are_recorded() {
+    let _machine = gpu_machine();
+    let (status, printed) = check(&["--workload", "gpu-alloc --serve"]);
+    assert_eq!(status, Some(2), "{printed}");
+    assert_says(
+        &printed,
+        &[
+            "driver 550.",
+            "under /usr/local/nvidia",
+            "ok discovery: 2 GPUs agree",
+            "ok process list: 4096Mi listed, 4096Mi in use",
+            "ok virtual memory refused after 3840Mi",
+            "ok exported memory refused after 3840Mi",
+            "ok end of a process",
+            "NOT RUN plain memory cuDevicePrimaryCtxRetain failed",
+            "ok nvidia-smi shows the share",
+            "ok custom: 3840Mi granted, 3840Mi charged, 3840Mi in use",
+            " 0 failed",
+        ],
+    );
+    assert!(fs::read_dir(OUT).unwrap().count() <= 8);
+
+    let recording =
+        Command::new("gzip").args(["-dc", &format!("{OUT}/answers-cuda.jsonl.gz")]).output().unwrap().stdout;
+    let requests: Vec<Value> =
+        String::from_utf8(recording).unwrap().lines().map(|line| line.parse().unwrap()).collect();
+    let answers_at = |path: Value| {
+        let areas = requests.iter().flat_map(|request| request["areas"].as_array().unwrap());
+        areas.filter(|area| area["path"] == path).map(|area| area["answer"].to_string()).collect::<String>()
+    };
+    // The GPU's name, in a command's parameters, and the SM version, in a list that those point to.
+    assert!(answers_at([16].into()).contains("4e56494449412041313030"));
+    assert!(answers_at([16, 8].into()).contains("0208"));
+}
+
+#[test]
+fn a_workload_that_escapes_fails() {
+    let _machine = gpu_machine();
+    let (status, printed) = check(&["--only", "interposer", "--workload", "gpu-alloc --serve --bypass"]);
+    assert_eq!(status, Some(1), "{printed}");
+    assert_says(&printed, &["4352Mi were granted under a limit of 4096Mi"]);
+}
+
+#[test]
+fn a_workload_that_hangs_ends_with_the_deadline() {
+    let _machine = gpu_machine();
+    let (status, printed) = check(&["--only", "node", "--workload", "sleep 600", "--seconds", "8"]);
+    assert_eq!(status, Some(2), "{printed}");
+    assert_says(&printed, &["NOT RUN process list: it ran out of time"]);
+}
+
+#[test]
+fn a_missing_framework_is_not_a_failure() {
+    // Without its site packages, Python has no PyTorch on any machine.
+    let _machine = gpu_machine();
+    let (status, printed) = check(&["--only", "node", "--workload", "python3 -BSE /dev/pack/workload.py torch"]);
+    assert_eq!(status, Some(2), "{printed}");
+    assert_says(&printed, &["NOT RUN process list: missing: No module named 'torch'"]);
 }

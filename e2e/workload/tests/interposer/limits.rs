@@ -8,15 +8,26 @@ use std::process::Command;
 
 use vramshare_interposer::layout::{LEDGER_BYTES, LEDGERS, LIBRARY_PATH, LIMITS, NO_CEILING, ROOT};
 
-use crate::container::{Container, MIB, mount};
-use crate::program::{Program, gpu_alloc};
+use crate::container::{Container, DRIVER_ROOT, MIB, mount};
+use crate::program::{Library, Program, gpu_alloc};
+
+crate::under_each_library!(
+    refusal_is_exact_quiet_and_recoverable,
+    the_limit_covers_all_processes_and_their_overheads,
+    each_gpu_has_its_own_limit_or_none,
+    a_running_process_follows_its_limit,
+    what_the_gpu_lacks_is_neither_shown_nor_charged,
+    a_borrower_sees_its_limit_as_the_total_and_its_ceiling_in_what_is_free,
+    a_neighbours_managed_memory_neither_takes_nor_hides_the_request,
+    any_user_is_limited_on_a_read_only_root,
+    damaged_files_refuse_with_one_line_until_they_are_mended,
+);
 
 const NOBODY: u32 = 54321;
 
-#[test]
-fn refusal_is_exact_quiet_and_recoverable() {
-    let _container = Container::with_limit(4096 * MIB);
-    let mut program = Program::start();
+fn refusal_is_exact_quiet_and_recoverable(library: Library) {
+    let _container = library.container(4096 * MIB);
+    let mut program = library.start();
     program.expect(
         "info -> total 4096 free 3840
          alloc 3841Mi -> out of memory
@@ -30,11 +41,10 @@ fn refusal_is_exact_quiet_and_recoverable() {
     assert_eq!(program.complaints(), "");
 }
 
-#[test]
-fn the_limit_covers_all_processes_and_their_overheads() {
-    let _container = Container::with_limit(4096 * MIB);
-    let mut first = Program::holding("2Gi");
-    let mut second = Program::start();
+fn the_limit_covers_all_processes_and_their_overheads(library: Library) {
+    let _container = library.container(4096 * MIB);
+    let mut first = library.holding("2Gi");
+    let mut second = library.start();
     second.expect(
         "info -> total 4096 free 1536
          alloc 1537Mi -> out of memory
@@ -44,26 +54,23 @@ fn the_limit_covers_all_processes_and_their_overheads() {
     second.expect("alloc 2560Mi -> granted");
 }
 
-#[test]
-fn each_gpu_has_its_own_limit_or_none() {
-    let container = Container::with_limit(1024 * MIB);
-    container.add_share(5, 2048 * MIB);
-    let (small, whole, large) = (&container.gpus[0], &container.gpus[2], &container.gpus[5]);
-    Program::from(gpu_alloc().env("CUDA_VISIBLE_DEVICES", "5,0")).expect(&format!(
+fn each_gpu_has_its_own_limit_or_none(library: Library) {
+    let container = library.container(1024 * MIB);
+    let (small, large) = (&container.gpus[0], &container.gpus[1]);
+    library.start().expect(&format!("alloc 70Gi {large} -> granted\ninfo {large} -> total 81920 free 10240"));
+    container.add_share(1, 2048 * MIB);
+    Program::from(library.command().env("CUDA_VISIBLE_DEVICES", "1,0")).expect(&format!(
         "alloc 1Gi {large} -> granted
          alloc 1Gi {small} -> out of memory
          info {small} -> total 1024 free 768
          free -> freed
-         info {large} -> total 2048 free 1792
-         alloc 70Gi {whole} -> granted
-         info {whole} -> total 81920 free 10240"
+         info {large} -> total 2048 free 1792"
     ));
 }
 
-#[test]
-fn a_running_process_follows_its_limit() {
-    let container = Container::with_limit(4096 * MIB);
-    let mut program = Program::holding("3Gi");
+fn a_running_process_follows_its_limit(library: Library) {
+    let container = library.container(4096 * MIB);
+    let mut program = library.holding("3Gi");
     container.move_limit(1024 * MIB);
     program.expect("info -> total 1024 free 0\nalloc 1Mi -> out of memory");
     container.move_limit(NO_CEILING);
@@ -72,28 +79,70 @@ fn a_running_process_follows_its_limit() {
     program.expect("info -> total 11264 free 768");
 }
 
-#[test]
-fn what_the_gpu_lacks_is_neither_shown_nor_charged() {
-    let _container = Container::with_limit(4096 * MIB);
+fn what_the_gpu_lacks_is_neither_shown_nor_charged(library: Library) {
+    let _container = library.container(4096 * MIB);
     let mut neighbour = Program::from(gpu_alloc().arg("--bypass"));
     neighbour.expect("alloc 79Gi -> granted");
-    let mut program = Program::start();
+    let mut program = library.start();
     program.expect("info -> total 4096 free 1024\nalloc 2Gi -> out of memory");
     neighbour.expect("free -> freed");
     program.expect("alloc 3840Mi -> granted");
 }
 
-#[test]
-fn any_user_is_limited_on_a_read_only_root() {
-    let _container = Container::with_limit(1024 * MIB);
-    mount("", "/", libc::MS_BIND | libc::MS_REMOUNT | libc::MS_RDONLY, "");
-    let status = |size| gpu_alloc().arg(size).uid(NOBODY).gid(NOBODY).output().unwrap().status.code();
-    assert_eq!(["768Mi", "769Mi", "769"].map(status), [Some(0), Some(1), Some(2)]);
+fn a_borrower_sees_its_limit_as_the_total_and_its_ceiling_in_what_is_free(library: Library) {
+    let container = library.container(2048 * MIB);
+    container.set_bounds(1024 * MIB, 8192 * MIB);
+    let mut program = library.start();
+    program.expect("info -> total 8192 free 1792\nalloc 2Gi -> out of memory");
+    container.move_limit(8192 * MIB);
+    program.expect("info -> total 8192 free 7936\nalloc 7Gi -> granted");
+}
+
+fn a_neighbours_managed_memory_neither_takes_nor_hides_the_request(library: Library) {
+    let container = library.container(8192 * MIB);
+    container.set_bounds(4096 * MIB, 8192 * MIB);
+    let mut neighbour = Program::from(gpu_alloc().arg("--bypass"));
+    neighbour.expect("managed 80Gi -> granted\ninfo -> total 81920 free 0");
+    library.start().expect(
+        "info -> total 8192 free 3840
+         alloc 3Gi -> granted
+         info -> total 8192 free 768
+         managed 20Gi -> granted
+         alloc 768Mi -> granted
+         info -> total 8192 free 0",
+    );
 }
 
 #[test]
-fn damaged_files_refuse_with_one_line_until_they_are_mended() {
-    let container = Container::with_limit(1024 * MIB);
+fn the_real_nvidia_smi_shows_the_share_and_no_overhead_of_its_own() {
+    for profile in ["real-r535", "real-r550"] {
+        let look = move || {
+            let container = Container::on(profile, 4096 * MIB);
+            container.add_share(1, 2048 * MIB);
+            let figures = || {
+                let mut command = Command::new(format!("{DRIVER_ROOT}/usr/bin/nvidia-smi"));
+                command.args(["--query-gpu=memory.total,memory.used,memory.free", "--format=csv,noheader,nounits"]);
+                String::from_utf8(
+                    command.env("LD_LIBRARY_PATH", format!("{DRIVER_ROOT}/usr/lib64")).output().unwrap().stdout,
+                )
+            };
+            assert_eq!(figures().unwrap(), "4096, 0, 4096\n2048, 0, 2048\n");
+            let _program = Library::Cuda(profile).holding("1Gi");
+            assert_eq!(figures().unwrap(), "4096, 1280, 2816\n2048, 0, 2048\n");
+        };
+        std::thread::spawn(look).join().unwrap();
+    }
+}
+
+fn any_user_is_limited_on_a_read_only_root(library: Library) {
+    let _container = library.container(1024 * MIB);
+    mount("", "/", libc::MS_BIND | libc::MS_REMOUNT | libc::MS_RDONLY, "");
+    let status = |size| library.command().arg(size).uid(NOBODY).gid(NOBODY).output().unwrap().status.code();
+    assert_eq!(["768Mi", "769Mi", "769"].map(status), [Some(0), Some(1), Some(2)]);
+}
+
+fn damaged_files_refuse_with_one_line_until_they_are_mended(library: Library) {
+    let container = library.container(1024 * MIB);
     let remove = |path: &Path| fs::remove_file(path).unwrap();
     let empty = |path: &Path| fs::write(path, "").unwrap();
     let forbid = |path: &Path| fs::set_permissions(path, Permissions::from_mode(0o600)).unwrap();
@@ -103,7 +152,7 @@ fn damaged_files_refuse_with_one_line_until_they_are_mended() {
         for damage in [remove, empty, forbid, scribble] {
             let path = container.file(0, kind);
             damage(&path);
-            let mut program = Program::from(gpu_alloc().uid(NOBODY));
+            let mut program = Program::from(library.command().uid(NOBODY));
             program.expect("alloc 1Mi -> out of memory\nalloc 1Mi -> out of memory\ninfo -> total 81920 free 0");
             container.add_share(0, 1024 * MIB);
             program.expect("alloc 768Mi -> granted");
@@ -113,11 +162,12 @@ fn damaged_files_refuse_with_one_line_until_they_are_mended() {
     }
 }
 
+/// libcuda would have opened every GPU's files by then, and they stay mapped.
 #[test]
 fn losing_the_whole_directory_lifts_no_limit() {
-    let _container = Container::with_limit(1024 * MIB);
+    let container = Container::with_limit(1024 * MIB);
     let mut program = Program::start();
-    program.expect("client 1 -> ok");
+    program.expect(&format!("info {} -> total 81920 free 81920", container.gpus[1]));
     mount("tmpfs", "/opt", 0, "");
     program.expect("alloc 1Mi -> out of memory");
     assert!(program.complaints().contains(ROOT));

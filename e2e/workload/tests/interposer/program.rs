@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 
-use crate::container::{PROGRAMS, die_with_thread};
+use crate::container::{Container, DRIVER_ROOT, PROGRAMS, die_with_thread};
 
 pub const GRANTED: &str = "granted";
 pub const REFUSED: &str = "out of memory";
@@ -13,6 +13,41 @@ pub fn gpu_alloc() -> Command {
     let mut command = Command::new(format!("{PROGRAMS}/gpu-alloc"));
     die_with_thread(&mut command).env_clear();
     command
+}
+
+/// What a program allocates through.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Library {
+    None,
+    /// The real libcuda of this profile.
+    Cuda(&'static str),
+}
+
+impl Library {
+    pub fn container(self, limit: u64) -> Container {
+        match self {
+            Self::None => Container::with_limit(limit),
+            Self::Cuda(profile) => Container::on(profile, limit),
+        }
+    }
+
+    pub fn command(self) -> Command {
+        let mut command = gpu_alloc();
+        if self != Self::None {
+            command.arg("--cuda").env("LD_LIBRARY_PATH", format!("{DRIVER_ROOT}/usr/lib64"));
+        }
+        command
+    }
+
+    pub fn start(self) -> Program {
+        Program::from(&mut self.command())
+    }
+
+    pub fn holding(self, size: &str) -> Program {
+        let mut program = self.start();
+        assert_eq!(program.ask(&format!("alloc {size}")), GRANTED);
+        program
+    }
 }
 
 pub struct Program {
@@ -33,9 +68,7 @@ impl Program {
     }
 
     pub fn holding(size: &str) -> Self {
-        let mut program = Self::start();
-        assert_eq!(program.ask(&format!("alloc {size}")), GRANTED);
-        program
+        Library::None.holding(size)
     }
 
     pub fn tell(&mut self, lines: &str) {
@@ -53,10 +86,10 @@ impl Program {
         self.listen()
     }
 
-    /// Plays lines of the form `command -> answer`, skipping comments.
+    /// Plays lines of the form `command -> answer`.
     #[track_caller]
     pub fn expect(&mut self, script: &str) {
-        for (number, line) in script.lines().enumerate().filter(|(_, line)| !line.starts_with('#')) {
+        for (number, line) in script.lines().enumerate() {
             let (command, answer) = line.trim().split_once(" -> ").unwrap();
             assert_eq!(self.ask(command), answer, "line {}: {command}", number + 1);
         }

@@ -4,10 +4,9 @@ use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::ptr::null_mut;
 
-use gpu_alloc::abi::*;
-use gpu_alloc::client::{Client, Ioctl};
-use gpu_alloc::{kernel, trap};
-use vramshare_interposer::layout::PROCESS_OVERHEAD;
+use gpu_alloc::client::{Client, Ioctl, open_device};
+use sim_driver::abi::*;
+use vramshare_interposer::layout::{LEDGERS, PROCESS_OVERHEAD};
 
 use crate::container::{Container, MIB};
 
@@ -18,7 +17,6 @@ const SUBDEVICE: Handle = 0x5d;
 
 fn set_up() -> (Container, Client) {
     let container = Container::with_limit(ROOM + PROCESS_OVERHEAD);
-    trap::install(kernel::ioctl).unwrap();
     let client = open(container.load_library());
     (container, client)
 }
@@ -26,6 +24,7 @@ fn set_up() -> (Container, Client) {
 fn open(ioctl: Ioctl) -> Client {
     let client = Client::open(ioctl, 0).unwrap();
     client.subdevice(client.device(DEVICE, 0).unwrap(), SUBDEVICE).unwrap();
+    client.address_space(DEVICE).unwrap();
     client
 }
 
@@ -80,6 +79,56 @@ fn duplicates_are_charged_once_until_the_last_is_freed() {
     }
     other.free(DEVICE).unwrap();
     assert_eq!(used(&client), 0);
+}
+
+#[test]
+fn each_place_of_an_exported_file_keeps_its_own_memory() {
+    let (_container, client) = set_up();
+    let (file, other_file) = (open_device("ctl").unwrap(), open_device("ctl").unwrap());
+    let handles = [1, 10, 100, 200].map(|size| client.memory(DEVICE, 0, size * MIB).unwrap());
+    client.export(&file, DEVICE, 1, &handles[..2]).unwrap();
+    client.export(&other_file, DEVICE, 2, &handles[2..3]).unwrap();
+    handles[..3].iter().for_each(|handle| client.free(*handle).unwrap());
+    assert_eq!(used(&client), 311 * MIB);
+
+    let imported = client.import(&file, 2, DEVICE).unwrap();
+    client.export(&file, DEVICE, 1, &[handles[3], 0]).unwrap();
+    client.free(handles[3]).unwrap();
+    assert_eq!(used(&client), 310 * MIB, "the first was replaced, and the second lives on as an import");
+    client.free(imported).unwrap();
+    drop(other_file);
+    assert_eq!(used(&client), 200 * MIB);
+    drop(file);
+    assert_eq!(used(&client), 0);
+}
+
+#[test]
+fn a_handle_that_is_used_again_is_not_taken_for_its_exported_forerunner() {
+    let (_container, client) = set_up();
+    let files = [1, 10].map(|size| {
+        let file = open_device("ctl").unwrap();
+        client.memory(DEVICE, 7, size * MIB).unwrap();
+        let duplicate = client.dup(DEVICE, 0, client.handle, 7).unwrap();
+        client.export(&file, DEVICE, 0, &[7, duplicate]).unwrap();
+        [7, duplicate].into_iter().for_each(|handle| client.free(handle).unwrap());
+        file
+    });
+    assert_eq!(used(&client), 11 * MIB);
+    let [first, _second] = files;
+    drop(first);
+    assert_eq!(used(&client), 10 * MIB);
+}
+
+#[test]
+fn closed_exports_make_room_in_the_table() {
+    let (container, client) = set_up();
+    for _ in 0..300 {
+        let handle = client.memory(DEVICE, 0, MIB).unwrap();
+        client.export(&open_device("ctl").unwrap(), DEVICE, 0, &[handle]).unwrap();
+        client.free(handle).unwrap();
+    }
+    let entries_ever_used = std::fs::read(container.second_file(0, LEDGERS)).unwrap()[..8].try_into().unwrap();
+    assert!(u64::from_ne_bytes(entries_ever_used) <= 4);
 }
 
 #[test]

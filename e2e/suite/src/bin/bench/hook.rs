@@ -82,7 +82,7 @@ pub fn start_containers(node: &Node, claims: &[Claim]) {
         )
     };
     let script: String = claims.iter().map(start).collect();
-    node.try_sh("SIM_DRIVER_SOCKET=/run/nvidia/driver/usr/lib64/sim-driver.sock bash -e", &script).success();
+    node.try_sh("bash -e", &script).success();
 }
 
 pub fn end_containers(node: &Node) {

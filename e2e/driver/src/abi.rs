@@ -1,6 +1,7 @@
 //! Requests to the driver's resource manager, field for field as in the headers of open-gpu-kernel-modules 580.
 //!
-//! The interposer describes the same requests by offset and shares nothing with this file, so that each checks the other.
+//! The simulated kernel and `gpu-alloc` use them. The interposer describes the same requests by offset and shares
+//! nothing with this file, so that each checks the other.
 
 pub type Handle = u32;
 pub type Status = u32;
@@ -11,12 +12,17 @@ pub const INVALID_CLIENT: Status = 0x23;
 pub const INVALID_OBJECT_HANDLE: Status = 0x33;
 pub const NO_MEMORY: Status = 0x51;
 pub const NOT_SUPPORTED: Status = 0x56;
+/// `NV_ERR_RESOURCE_ACCOUNTING_HARD_LIMIT_EXCEEDED`, from r615.
+pub const HARD_LIMIT_EXCEEDED: Status = 0x8d;
 pub const GENERIC_ERROR: Status = 0xffff;
 
 pub const CLASS_VIDEO_MEMORY: u32 = 0x40;
 pub const CLASS_CLIENT: u32 = 0x41;
 pub const CLASS_DEVICE: u32 = 0x80;
 pub const CLASS_SUBDEVICE: u32 = 0x2080;
+pub const CLASS_ADDRESS_SPACE: u32 = 0x90f1;
+/// `AMPERE_COMPUTE_A`, which a CUDA context makes. NVML lists only processes that have such an object.
+pub const CLASS_COMPUTE: u32 = 0xc6c0;
 
 pub const FLAG_VIRTUAL: u32 = 0x8_0000;
 pub const ATTR_LOCATION: u32 = 3 << 25;
@@ -38,15 +44,25 @@ pub const FB_USABLE_RAM_SIZE: u32 = 0x20;
 pub const IOCTL_TYPE: u32 = b'F' as u32;
 pub const NO_GPU: u32 = u32::MAX;
 
+/// The requests of `/dev/nvidia-uvm`, whose numbers carry no type or size.
+pub const UVM_FREE: u32 = 34;
+pub const UVM_MIGRATE: u32 = 51;
+
+/// A C structure.
+///
+/// # Safety
+/// Any bytes must make a valid value.
+pub unsafe trait Layout: Copy + Default {}
+
 /// The argument of an `ioctl`.
-pub trait Request: Sized {
+pub trait Request: Layout {
     const ESCAPE: u32;
     /// `_IOWR('F', ESCAPE, Self)`.
     const NUMBER: u32 = 3 << 30 | (size_of::<Self>() as u32) << 16 | IOCTL_TYPE << 8 | Self::ESCAPE;
 }
 
 /// The parameters of a [`Control`].
-pub trait Command {
+pub trait Command: Layout {
     const CODE: u32;
 }
 
@@ -63,6 +79,9 @@ macro_rules! layouts {
                 unsafe { std::mem::zeroed() }
             }
         }
+
+        // SAFETY: every field is made of integers.
+        unsafe impl Layout for $name {}
 
         $(impl $kind for $name { const $key: u32 = $value; })?
     )*};
@@ -92,6 +111,12 @@ layouts! {
     Heap: Request::ESCAPE = 0x4a {
         client: Handle, parent: Handle, function: u32, address_space: Handle, ivc_heap: i16, status: Status, total: u64,
         free: u64, data: [u64; 18],
+    }
+    /// `nv_ioctl_card_info_t` for each of 32 GPUs.
+    CardInfo: Request::ESCAPE = 200 { cards: [Card; 32] }
+    Card {
+        is_valid: u8, domain: u32, bus: u8, slot: u8, function: u8, vendor: u16, device: u16, id: u32, interrupt: u16,
+        ranges: [u64; 4], minor: u32, name: [u8; 10],
     }
     /// `nv_ioctl_xfer_t`, which wraps another request.
     Transfer: Request::ESCAPE = 211 { escape: u32, size: u32, argument: u64 }
@@ -141,6 +166,26 @@ layouts! {
     FbInfo: Command::CODE = 0x2080_1301 { count: u32, entries: u64 }
     /// `NV2080_CTRL_FB_GET_INFO_V2_PARAMS`
     FbInfoV2: Command::CODE = 0x2080_1303 { count: u32, entries: [FbEntry; 128] }
+
+    /// `NV0000_CTRL_OS_UNIX_EXPORT_OBJECT_TO_FD_PARAMS`
+    ExportOne: Command::CODE = 0x3d05 { kind: u32, device: Handle, parent: Handle, object: Handle, fd: i32, flags: u32 }
+    /// `NV0000_CTRL_OS_UNIX_IMPORT_OBJECT_FROM_FD_PARAMS`
+    ImportOne: Command::CODE = 0x3d06 { fd: i32, kind: u32, device: Handle, parent: Handle, object: Handle }
+    /// `NV0000_CTRL_OS_UNIX_EXPORT_OBJECTS_TO_FD_PARAMS`
+    ExportMany: Command::CODE = 0x3d0b {
+        fd: i32, device: Handle, capacity: u16, metadata: [u8; 64], objects: [Handle; 512], count: u16, index: u16,
+    }
+    /// `NV0000_CTRL_OS_UNIX_IMPORT_OBJECTS_FROM_FD_PARAMS`
+    ImportMany: Command::CODE = 0x3d0c {
+        fd: i32, parent: Handle, objects: [Handle; 128], kinds: [u8; 128], count: u16, index: u16,
+    }
+
+    /// `NV0000_CTRL_OS_UNIX_MEMACCT_GET_LIMITS_PARAMS`, from r615. A descriptor of -1 names the caller's cgroup.
+    GetLimits: Command::CODE = 0x3d0e { cgroup_fd: i32, count: u32, limits: [GpuLimits; 32] }
+    GpuLimits { id: u32, soft: u64, hard: u64, used: u64 }
+
+    /// The start of `UVM_MIGRATE_PARAMS`. That of `UVM_FREE_PARAMS` is its first field.
+    Migrate { base: u64, length: u64, gpu: [u8; 16] }
 }
 
 /// What the three allocating functions of [`Heap`] have in common.
@@ -193,9 +238,7 @@ pub fn address<T>(value: &mut T) -> u64 {
     std::ptr::from_mut(value) as u64
 }
 
-/// # Safety
-/// `address` must be zero or point to a `T` that nothing else uses for `'a`.
-pub unsafe fn pointee<'a, T>(address: u64) -> Result<&'a mut T, Status> {
-    // SAFETY: the caller's promise.
-    unsafe { (address as *mut T).as_mut() }.ok_or(INVALID_ARGUMENT)
+/// The 16 bytes that a UUID such as `GPU-51000000-…` spells out.
+pub fn binary_uuid(uuid: &str) -> [u8; 16] {
+    u128::from_str_radix(&uuid["GPU-".len()..].replace('-', ""), 16).unwrap().to_be_bytes()
 }

@@ -3,30 +3,21 @@
 //! Short batches through the library and through the C library alternate, and the median of their differences is shown.
 
 #[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/interposer/container.rs"]
+#[path = "../../tests/interposer/container.rs"]
 mod container;
+mod trap;
 
 use std::ffi::c_int;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use gpu_alloc::client::{Client, Ioctl};
-use gpu_alloc::{kernel, trap};
 
 use container::{Container, MIB};
 
 const DEVICE: u32 = 1;
 const BATCHES: usize = 4001;
 const BATCH: u32 = 100;
-
-static GRANT_ALL: AtomicBool = AtomicBool::new(false);
-
-/// While timing, answers at once: the simulated driver's socket would drown the difference.
-unsafe fn driver(fd: c_int, number: u32, argument: u64) -> i64 {
-    // SAFETY: the caller's promise.
-    if GRANT_ALL.load(Relaxed) { 0 } else { unsafe { kernel::ioctl(fd, number, argument) } }
-}
 
 fn compare(what: &str, goal: f64, library: Ioctl, mut operation: impl FnMut(Ioctl)) {
     // SAFETY: this is the C library's `ioctl`, as the library was not preloaded into this process.
@@ -59,12 +50,8 @@ fn main() {
 
     // A filter stays with its thread, so each driver gets a new one.
     let in_thread = |work: &mut (dyn FnMut() + Send)| std::thread::scope(|scope| scope.spawn(work).join().unwrap());
-    let mut clients = Vec::new();
-    in_thread(&mut || {
-        trap::install(driver).unwrap();
-        clients.extend([(); 2].map(|()| Client::open(library, 0).unwrap()));
-        clients.iter().for_each(|client| assert_eq!(client.device(DEVICE, 0), Ok(DEVICE)));
-    });
+    let mut clients = [(); 2].map(|()| Client::open(library, 0).unwrap());
+    clients.iter().for_each(|client| assert_eq!(client.device(DEVICE, 0), Ok(DEVICE)));
     in_thread(&mut || {
         println!("over a driver that answers at once:");
         trap::filter_requests(libc::SECCOMP_RET_ERRNO).unwrap();
@@ -72,8 +59,7 @@ fn main() {
     });
     in_thread(&mut || {
         println!("over a driver that answers from a signal handler:");
-        GRANT_ALL.store(true, Relaxed);
-        trap::install(driver).unwrap();
+        trap::grant_from_a_handler().unwrap();
         allocate_and_free(&mut clients[1], library);
     });
 }

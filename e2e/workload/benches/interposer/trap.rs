@@ -1,22 +1,15 @@
-//! Diverts NVIDIA `ioctl` system calls to a function of this process, whoever makes them and however.
+//! Drivers that grant every request, and so quickly that the library's own cost shows.
 
 use std::ffi::{c_int, c_void};
 use std::io;
 use std::mem::offset_of;
-use std::sync::OnceLock;
 
 use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, seccomp_data, sock_filter};
 
-use crate::abi::IOCTL_TYPE;
+use sim_driver::abi::IOCTL_TYPE;
 
-/// Takes the descriptor, request number and argument, and returns zero or a negated `errno`.
-pub type Handler = unsafe fn(c_int, u32, u64) -> i64;
-
-static HANDLER: OnceLock<Handler> = OnceLock::new();
-
-/// Covers this thread and those it starts. A process keeps the first handler it is given.
-pub fn install(handler: Handler) -> io::Result<()> {
-    HANDLER.get_or_init(|| handler);
+/// Answers from a signal handler, for this thread and those it starts.
+pub fn grant_from_a_handler() -> io::Result<()> {
     // SAFETY: zero is an empty `sigaction`, and the handler has the form that `SA_SIGINFO` asks for.
     let result = unsafe {
         let sa_sigaction = on_trap as *const () as usize;
@@ -47,16 +40,7 @@ pub fn filter_requests(action: u32) -> io::Result<()> {
     if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// The signal arrives only in place of an `ioctl`, never inside the allocator, so the handler may do anything.
 extern "C" fn on_trap(_signal: c_int, _info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passes the interrupted context to a handler with `SA_SIGINFO`.
-    let machine = unsafe { &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext };
-    #[cfg(target_arch = "x86_64")]
-    let (registers, [fd, number, argument, result]) =
-        (&mut machine.gregs, [libc::REG_RDI, libc::REG_RSI, libc::REG_RDX, libc::REG_RAX].map(|name| name as usize));
-    #[cfg(target_arch = "aarch64")]
-    let (registers, [fd, number, argument, result]) = (&mut machine.regs, [0, 1, 2, 0]);
-    // SAFETY: whoever made the system call vouches for its argument.
-    registers[result] =
-        unsafe { HANDLER.wait()(registers[fd] as _, registers[number] as _, registers[argument] as _) } as _;
+    unsafe { (*context.cast::<libc::ucontext_t>()).uc_mcontext.gregs[libc::REG_RAX as usize] = 0 };
 }
