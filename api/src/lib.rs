@@ -1,5 +1,6 @@
 //! The `vramshare.io` API, and the names that all programs of the project share.
 
+pub mod bounds;
 #[cfg(feature = "cluster")]
 pub mod claim;
 #[cfg(feature = "kubelet")]
@@ -11,6 +12,7 @@ pub mod policy;
 pub mod quantity;
 pub mod report;
 
+pub use bounds::Bounds;
 pub use quantity::Mib;
 
 use serde::{Deserialize, Serialize};

@@ -1,8 +1,12 @@
-//! What a node tells the outside: its `/usage` page, the data in a claim's status, and the reasons of its Events.
+//! What a node tells the outside: its `/usage` page, the data in a claim's status, and its Events.
+//!
+//! Programs decide by the typed fields. Text is only ever shown, so that rewording it changes no diagnosis.
+
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Mib, Mode};
+use crate::{Bounds, Mib, Mode};
 
 /// The daemon's HTTP path that answers with [`NodeUsage`].
 pub const USAGE_PATH: &str = "/usage";
@@ -10,11 +14,45 @@ pub const USAGE_PATH: &str = "/usage";
 pub const HTTP_PORT_NAME: &str = "http";
 /// Selects the daemon's pods.
 pub const DAEMON_SELECTOR: &str = "app.kubernetes.io/name=vramshare";
+/// Begins the hook's message on standard error, which the runtime passes on inside its own.
+pub const HOOK_PREFIX: &str = "vramshare: ";
+/// Stands between the cause and the fix in that message.
+pub const FIX_SEPARATOR: &str = ". Fix: ";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeUsage {
     pub gpus: Vec<GpuUsage>,
+    /// Why the daemon is not ready.
+    #[serde(default)]
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Problem {
+    pub kind: ProblemKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum ProblemKind {
+    /// NVML is not under the driver root, or does not start.
+    NoDriver,
+    /// NVML starts, but hangs or reaches no GPU.
+    Gpus,
+    /// nvidia-ctk or the driver spec does not give the driver's mounts.
+    Toolkit,
+    /// The node or the policies have not been read.
+    Policy,
+    /// The kubelet has not accepted the daemon.
+    Kubelet,
+    /// The ResourceSlice is not published.
+    Slice,
+    /// The daemon's files on the node cannot be written.
+    Files,
+    /// One that only a newer release knows.
+    #[serde(other)]
+    Other,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,6 +62,8 @@ pub struct GpuUsage {
     pub mode: Mode,
     /// Why the mode is not `cgroup`.
     pub mode_reason: Option<String>,
+    /// Why it is offered only whole.
+    pub whole_reason: Option<String>,
     /// Why the GPU takes no new claims.
     pub fault: Option<String>,
     pub capacity: Option<Mib>,
@@ -48,8 +88,8 @@ pub struct ContainerUsage {
     pub container: String,
     /// The UIDs of the claims whose shares it holds.
     pub claims: Vec<String>,
-    pub request: Mib,
-    pub limit: Option<Mib>,
+    #[serde(flatten)]
+    pub bounds: Bounds,
     /// The hard limit in force.
     pub ceiling: Option<Mib>,
     pub used: Option<Mib>,
@@ -91,5 +131,31 @@ pub enum Reason {
 impl std::fmt::Display for Reason {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         std::fmt::Debug::fmt(self, formatter)
+    }
+}
+
+/// The parts of an Event's message, in the Event's annotations.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct EventDetails {
+    /// The UUID of the GPU that it concerns.
+    pub gpu: Option<String>,
+    /// What happened or why, without the fix.
+    pub cause: Option<String>,
+    pub fix: Option<String>,
+}
+
+impl EventDetails {
+    const GPU: &str = "vramshare.io/gpu";
+    const CAUSE: &str = "vramshare.io/cause";
+    const FIX: &str = "vramshare.io/fix";
+
+    pub fn from_annotations(annotations: &BTreeMap<String, String>) -> Self {
+        let value = |key| annotations.get(key).cloned();
+        Self { gpu: value(Self::GPU), cause: value(Self::CAUSE), fix: value(Self::FIX) }
+    }
+
+    pub fn into_annotations(self) -> BTreeMap<String, String> {
+        let entries = [(Self::GPU, self.gpu), (Self::CAUSE, self.cause), (Self::FIX, self.fix)];
+        entries.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect()
     }
 }

@@ -76,8 +76,7 @@ fn usage(node: &Node) -> NodeUsage {
             pod: holder.container.pod.clone(),
             container: holder.container.name.clone(),
             claims: holder.parts.iter().map(|part| part.claim.clone()).collect(),
-            request: holder.request(),
-            limit: holder.limit(),
+            bounds: vramshare_api::Bounds { request: holder.request(), limit: holder.limit() },
             ceiling: holder.ceiling(),
             used: usage.map(|usage| usage.by_holder[position]),
         };
@@ -85,6 +84,7 @@ fn usage(node: &Node) -> NodeUsage {
             uuid: gpu.uuid.clone(),
             mode: offer.mode,
             mode_reason: offer.mode_reason,
+            whole_reason: offer.whole_reason.clone(),
             fault: offer.fault,
             capacity: offer.capacity,
             reserved: offer.capacity.filter(|_| hold.exclusive > 0).unwrap_or(hold.reserved),
@@ -102,5 +102,5 @@ fn usage(node: &Node) -> NodeUsage {
                 .collect(),
         }
     };
-    NodeUsage { gpus: inventory.found.gpus.iter().map(gpu_usage).collect() }
+    NodeUsage { gpus: inventory.found.gpus.iter().map(gpu_usage).collect(), problems: Vec::new() }
 }

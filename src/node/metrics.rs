@@ -80,8 +80,8 @@ impl Metrics {
                 gauges(containers.map(|(gpu, it)| (container_labels(gpu, it), bytes(value(it))))),
             );
         };
-        per_container("container_request_bytes", "Memory guaranteed to the container", |it| Some(it.request));
-        per_container("container_limit_bytes", "Its limit as written, if any", |it| it.limit);
+        per_container("container_request_bytes", "Memory guaranteed to the container", |it| Some(it.bounds.request));
+        per_container("container_limit_bytes", "Its limit as written, if any", |it| it.bounds.limit);
         per_container("container_ceiling_bytes", "The hard limit in force, if any", |it| it.ceiling);
         per_container("container_used_bytes", "Memory that it uses", |it| it.used);
 

@@ -159,8 +159,8 @@ impl GpuReport {
             self.holders.extend(containers.iter().filter(|(index, _)| listed.insert(*index)).map(|(_, it)| Holder {
                 pods: vec![it.pod.clone()],
                 container: Some(it.container.clone()),
-                request: Some(it.request),
-                limit: it.limit,
+                request: Some(it.bounds.request),
+                limit: it.bounds.limit,
                 ceiling: it.ceiling,
                 used: it.used,
                 ..share.clone()
