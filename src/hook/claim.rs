@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use vramshare_api::Mode;
-use vramshare_limits::account::Account;
-use vramshare_limits::cgroup::Cgroup;
-use vramshare_limits::holder::{Container, Holder, Limiter, Part};
-use vramshare_limits::interposer_files::InterposerFiles;
-use vramshare_limits::nvml::Nvml;
-use vramshare_limits::share::{self, Share};
+use vramshare_enforce::account::Account;
+use vramshare_enforce::cgroup::Cgroup;
+use vramshare_enforce::holder::{Container, Holder, Limiter, Part};
+use vramshare_enforce::interposer_files::InterposerFiles;
+use vramshare_enforce::nvml::Nvml;
+use vramshare_enforce::share::{self, Share};
 
 use crate::oci::{Config, State};
 

@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result, ensure};
 use vramshare_api::Mib;
-use vramshare_limits::cgroup::Cgroup;
-use vramshare_limits::nvml::{Limits, Nvml};
-use vramshare_limits::share::{LIMIT_VARIABLE, REQUEST_VARIABLE};
+use vramshare_enforce::cgroup::Cgroup;
+use vramshare_enforce::nvml::{Limits, Nvml};
+use vramshare_enforce::share::{LIMIT_VARIABLE, REQUEST_VARIABLE};
 
 use crate::oci::State;
 

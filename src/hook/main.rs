@@ -10,7 +10,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use lexopt::prelude::*;
-use vramshare_limits::nvml::Nvml;
+use vramshare_enforce::nvml::Nvml;
 
 use claim::Claim;
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
-use vramshare_limits::holder::Container;
+use vramshare_enforce::holder::Container;
 
 #[derive(Deserialize)]
 pub struct State {

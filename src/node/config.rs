@@ -85,7 +85,7 @@ impl Config {
         self.cdi_dir.join(format!("{DRIVER}-driver.json"))
     }
 
-    /// The empty directory behind every [`vramshare_limits::share::mark`].
+    /// The empty directory behind every [`vramshare_enforce::share::mark`].
     pub fn mark_dir(&self) -> PathBuf {
         self.run_dir.join("mark")
     }

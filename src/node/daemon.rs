@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use kube::Client;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
-use vramshare_limits::files;
-use vramshare_limits::nvml::Nvml;
+use vramshare_enforce::files;
+use vramshare_enforce::nvml::Nvml;
 
 use crate::claims::book::Book;
 use crate::claims::outputs::World;

@@ -11,7 +11,7 @@ use axum::routing::get;
 use axum::{Json, Router};
 use tokio::net::{TcpListener, UnixStream};
 use vramshare_api::report::{ContainerUsage, GpuUsage, NodeUsage, USAGE_PATH};
-use vramshare_limits::holder::Holder;
+use vramshare_enforce::holder::Holder;
 
 use crate::daemon::Node;
 use crate::gpus::Gpu;

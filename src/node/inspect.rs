@@ -6,12 +6,12 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use vramshare_api::Mib;
-use vramshare_limits::account::Account;
-use vramshare_limits::ceilings::Terms;
-use vramshare_limits::holder::Holder;
-use vramshare_limits::nvml::Nvml;
-use vramshare_limits::share::Share;
-use vramshare_limits::usage::Meter;
+use vramshare_enforce::account::Account;
+use vramshare_enforce::ceilings::Terms;
+use vramshare_enforce::holder::Holder;
+use vramshare_enforce::nvml::Nvml;
+use vramshare_enforce::share::Share;
+use vramshare_enforce::usage::Meter;
 
 use crate::cdi::Spec;
 use crate::claims::book::claims_on_disk;

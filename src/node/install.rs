@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rustix::fs::XattrFlags;
+use vramshare_enforce::files::{self, Sync};
 use vramshare_interposer::{LIBRARY, layout};
-use vramshare_limits::files::{self, Sync};
 
 use crate::config::Config;
 

@@ -2,7 +2,7 @@
 
 use vramshare_api::policy::{Enforcement, GpuSharingPolicySpec as Policy};
 use vramshare_api::{Mib, Mode};
-use vramshare_limits::ceilings::Terms;
+use vramshare_enforce::ceilings::Terms;
 
 use crate::claims::Hold;
 use crate::gpus::Gpu;

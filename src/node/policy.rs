@@ -12,7 +12,7 @@ use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 use vramshare_api::policy::{Enforcement, GpuSharingPolicy, GpuSharingPolicySpec as Policy, select};
 use vramshare_api::report::Reason;
-use vramshare_limits::files::{self, Sync};
+use vramshare_enforce::files::{self, Sync};
 
 use crate::client::watch_stream;
 use crate::config::{Config, RunOptions};

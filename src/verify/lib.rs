@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use serde::de::DeserializeOwned;
 use vramshare_api::Mib;
-use vramshare_limits::share::{LIMIT_VARIABLE, REQUEST_VARIABLE};
+use vramshare_enforce::share::{LIMIT_VARIABLE, REQUEST_VARIABLE};
 
 use judge::Share;
 use probe::{Filling, Identity, Probe};

@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use vramshare_api::Mib;
-use vramshare_limits::nvml::Nvml;
+use vramshare_enforce::nvml::Nvml;
 
 use crate::cuda::{Address, Cuda, GRANULE, Handle};
 

@@ -51,7 +51,7 @@ impl Node {
     #[track_caller]
     pub fn plugin(&self) -> Plugin {
         wait_for("the daemon listens", || {
-            let names = vramshare_limits::files::names_in(&self.plugin_file("")).unwrap();
+            let names = vramshare_enforce::files::names_in(&self.plugin_file("")).unwrap();
             let mut sockets = names.iter().filter(|name| name.ends_with(".sock"));
             sockets.find_map(|name| self.runtime.block_on(Plugin::connect(&self.plugin_file(name))))
         })

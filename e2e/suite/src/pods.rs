@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 use vramshare_api::kubelet::dra::Claim;
-use vramshare_limits::files::names_in;
+use vramshare_enforce::files::names_in;
 
 use crate::manifest::{self, CLAIMS, PODS};
 use crate::{Node, Outcome, eventually, wait_for};

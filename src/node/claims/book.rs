@@ -12,8 +12,8 @@ use anyhow::{Context, Result};
 use tokio::sync::watch;
 use vramshare_api::Mib;
 use vramshare_api::report::Reason;
-use vramshare_limits::files::{self, STAGED_SUFFIX, Stamp, Sync};
-use vramshare_limits::share::claim_directory;
+use vramshare_enforce::files::{self, STAGED_SUFFIX, Stamp, Sync};
+use vramshare_enforce::share::claim_directory;
 
 use super::outputs::Written;
 use super::record::{Record, Unreadable};

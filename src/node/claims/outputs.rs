@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use vramshare_api::policy::{Enforcement, GpuSharingPolicySpec as Policy};
-use vramshare_limits::account::Account;
-use vramshare_limits::ceilings::Terms;
-use vramshare_limits::files::{self, Stamp, Sync};
-use vramshare_limits::share::claim_directory;
+use vramshare_enforce::account::Account;
+use vramshare_enforce::ceilings::Terms;
+use vramshare_enforce::files::{self, Stamp, Sync};
+use vramshare_enforce::share::claim_directory;
 
 use super::book::Book;
 use super::record::Record;

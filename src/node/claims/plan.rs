@@ -6,7 +6,7 @@ use kube::ResourceExt;
 use vramshare_api::claim::{self, Allocated};
 use vramshare_api::policy::GpuSharingPolicySpec as Policy;
 use vramshare_api::{DRIVER, Mib, Mode, device_uuid};
-use vramshare_limits::share;
+use vramshare_enforce::share;
 
 use super::record::{Access, Budget, Grant, Record, VERSION};
 use super::{Hold, Holds};

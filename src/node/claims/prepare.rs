@@ -11,8 +11,8 @@ use tokio::time::{Instant, sleep, timeout_at};
 use vramshare_api::kubelet::dra::Claim;
 use vramshare_api::report::Reason;
 use vramshare_api::{Mib, claim};
-use vramshare_limits::account::Account;
-use vramshare_limits::nvml::Nvml;
+use vramshare_enforce::account::Account;
+use vramshare_enforce::nvml::Nvml;
 
 use super::book::Book;
 use super::outputs::{self, World};

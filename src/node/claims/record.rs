@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use vramshare_api::{Mib, Mode};
-use vramshare_limits::share::Share;
+use vramshare_enforce::share::Share;
 
 pub const VERSION: u64 = 1;
 

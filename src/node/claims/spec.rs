@@ -6,9 +6,9 @@ use anyhow::Result;
 use vramshare_api::policy::Enforcement;
 use vramshare_api::report::Applied;
 use vramshare_api::{DRIVER, Mib, Mode};
+use vramshare_enforce::ceilings::capped;
+use vramshare_enforce::share::{self, LIMIT_VARIABLE, REQUEST_VARIABLE, Share};
 use vramshare_interposer::layout;
-use vramshare_limits::ceilings::capped;
-use vramshare_limits::share::{self, LIMIT_VARIABLE, REQUEST_VARIABLE, Share};
 
 use super::outputs::World;
 use super::plan::absent;

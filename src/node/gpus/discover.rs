@@ -10,9 +10,9 @@ use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::sys_exports::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
 use nvml_wrapper::{Device, Nvml};
 use vramshare_api::Mib;
-use vramshare_limits::cgroup::Cgroup;
-use vramshare_limits::driver_root::find_library;
-use vramshare_limits::nvml::{self as limits, Limits};
+use vramshare_enforce::cgroup::Cgroup;
+use vramshare_enforce::driver_root::find_library;
+use vramshare_enforce::nvml::{self as limits, Limits};
 
 use super::{Discovery, Gpu};
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 
-use vramshare_limits::nvml::Nvml;
+use vramshare_enforce::nvml::Nvml;
 
 pub struct Sessions {
     driver_root: PathBuf,

@@ -6,8 +6,8 @@ use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use vramshare_limits::driver_root;
-use vramshare_limits::files::Stamp;
+use vramshare_enforce::driver_root;
+use vramshare_enforce::files::Stamp;
 
 use super::{Discovery, Fault, Gpu};
 use crate::cdi::{Edits, Mount, Spec};

@@ -9,7 +9,7 @@ use anyhow::Result;
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::NvmlError;
-use vramshare_limits::nvml::Nvml;
+use vramshare_enforce::nvml::Nvml;
 
 use super::sessions::Sessions;
 

@@ -23,7 +23,7 @@ use vramshare_api::kubelet::dra::dra_plugin_server::DraPluginServer;
 use vramshare_api::kubelet::health::{v1, v1alpha1};
 use vramshare_api::kubelet::registration::registration_server::{Registration, RegistrationServer};
 use vramshare_api::kubelet::registration::{InfoRequest, PluginInfo, RegistrationStatus, RegistrationStatusResponse};
-use vramshare_limits::files;
+use vramshare_enforce::files;
 
 use crate::daemon::Node;
 

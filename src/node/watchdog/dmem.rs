@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
-use vramshare_limits::{cgroup, files};
+use vramshare_enforce::{cgroup, files};
 
 /// Brings each ancestor of an ended cgroup back to the sum of its live children, on the GPU at `pci_address`.
 pub fn settle(ended: &Path, pci_address: Option<&str>) -> Result<()> {

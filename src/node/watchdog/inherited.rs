@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use vramshare_api::policy::Enforcement;
-use vramshare_limits::account::Account;
-use vramshare_limits::cgroup::Cgroup;
+use vramshare_enforce::account::Account;
+use vramshare_enforce::cgroup::Cgroup;
 
 use super::{TICK, marked};
 use crate::daemon::{LOCK_PATIENCE, Node, blocking};

@@ -6,9 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use vramshare_enforce::share::MARKS;
+use vramshare_enforce::{cgroup, files};
 use vramshare_interposer::layout::LIBRARY_PATH;
-use vramshare_limits::share::MARKS;
-use vramshare_limits::{cgroup, files};
 
 use crate::config::Config;
 

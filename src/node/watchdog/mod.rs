@@ -13,12 +13,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use vramshare_api::report::Reason;
-use vramshare_limits::account::{Account, Holders};
-use vramshare_limits::ceilings::Terms;
-use vramshare_limits::files::Stamp;
-use vramshare_limits::holder::Holder;
-use vramshare_limits::nvml::Nvml;
-use vramshare_limits::usage::{Meter, Usage};
+use vramshare_enforce::account::{Account, Holders};
+use vramshare_enforce::ceilings::Terms;
+use vramshare_enforce::files::Stamp;
+use vramshare_enforce::holder::Holder;
+use vramshare_enforce::nvml::Nvml;
+use vramshare_enforce::usage::{Meter, Usage};
 
 use crate::daemon::{LOCK_PATIENCE, Node};
 use verdict::{Cause, Judge};

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use vramshare_api::{Borrowing, Mib};
-use vramshare_limits::ceilings::Terms;
-use vramshare_limits::holder::Holder;
-use vramshare_limits::usage::Usage;
+use vramshare_enforce::ceilings::Terms;
+use vramshare_enforce::holder::Holder;
+use vramshare_enforce::usage::Usage;
 
 const READINGS: u32 = 3;
 /// How long a borrower has to give memory back.
@@ -107,9 +107,9 @@ fn furthest_over_when_short(terms: &Terms, holders: &[Holder], usage: &Usage) ->
 
 #[cfg(test)]
 mod tests {
-    use vramshare_limits::cgroup::Cgroup;
-    use vramshare_limits::holder::{Limiter, Part};
-    use vramshare_limits::nvml::Limits;
+    use vramshare_enforce::cgroup::Cgroup;
+    use vramshare_enforce::holder::{Limiter, Part};
+    use vramshare_enforce::nvml::Limits;
 
     use super::*;
 

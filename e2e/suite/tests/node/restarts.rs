@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use e2e::manifest::{CLAIMS, PODS};
 use e2e::{Node, Outcome, eventually};
 use serde_json::{Value, json};
-use vramshare_limits::files::names_in;
+use vramshare_enforce::files::names_in;
 
 use crate::{assert_undisturbed, set_daemon_present};
 

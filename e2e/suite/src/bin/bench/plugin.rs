@@ -9,7 +9,7 @@ use futures::future::join_all;
 use serde_json::{Value, json};
 use vramshare_api::DRIVER;
 use vramshare_api::kubelet::dra::Claim;
-use vramshare_limits::files::{self, Sync};
+use vramshare_enforce::files::{self, Sync};
 
 use crate::report::Report;
 use crate::{hook, median, median_time, milliseconds, until};
