@@ -32,7 +32,7 @@ pub struct GpuSharingPolicySpec {
     #[schemars(range(min = i32::MIN, max = i32::MAX))]
     pub priority: i32,
     /// How limits are enforced.
-    pub enforcement: Enforcement,
+    pub enforcement: EnforcementSetting,
     /// How many allocations one GPU takes.
     #[schemars(range(min = 1, max = 1024))]
     pub max_shares_per_gpu: u32,
@@ -64,7 +64,7 @@ impl Default for GpuSharingPolicySpec {
         Self {
             node_selector: BTreeMap::new(),
             priority: 0,
-            enforcement: Enforcement::Auto,
+            enforcement: EnforcementSetting::Auto,
             max_shares_per_gpu: 48,
             min_request: Mib::gib(1),
             reserved_memory: Mib(0),
@@ -77,7 +77,7 @@ impl Default for GpuSharingPolicySpec {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum Enforcement {
+pub enum EnforcementSetting {
     Auto,
     Cgroup,
     Interposer,
@@ -85,7 +85,7 @@ pub enum Enforcement {
 }
 
 /// YAML reads a bare `Off` as `false`, and the kill switch must work as people type it.
-impl<'de> Deserialize<'de> for Enforcement {
+impl<'de> Deserialize<'de> for EnforcementSetting {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let value = serde_json::Value::deserialize(deserializer)?;
         match value.as_str() {
@@ -99,7 +99,7 @@ impl<'de> Deserialize<'de> for Enforcement {
     }
 }
 
-impl JsonSchema for Enforcement {
+impl JsonSchema for EnforcementSetting {
     fn schema_name() -> std::borrow::Cow<'static, str> {
         "Enforcement".into()
     }

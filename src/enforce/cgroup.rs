@@ -60,7 +60,7 @@ impl Cgroup {
         optional(fs::metadata(&self.path)).map_or(true, |found| found.is_some_and(|it| it.ino() == self.inode))
     }
 
-    /// Whether it holds a process. In doubt it does, since a holder that is forgotten keeps its memory.
+    /// Whether it holds a process. In doubt it does, since a container that is forgotten keeps its memory.
     pub fn is_alive(&self) -> bool {
         self.exists() && !fs::read_to_string(self.path.join("cgroup.events")).is_ok_and(|it| it.contains("populated 0"))
     }
@@ -79,9 +79,8 @@ impl Cgroup {
 }
 
 fn kill_each(cgroup: &Path) -> Result<()> {
-    for pid in
-        fs::read_to_string(cgroup.join("cgroup.procs"))?.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?))
-    {
+    let pids = fs::read_to_string(cgroup.join("cgroup.procs"))?;
+    for pid in pids.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)) {
         // It may have ended by itself.
         let _ = kill_process(pid, Signal::KILL);
     }

@@ -1,6 +1,7 @@
 //! Files that others read while we write them, and locks that the kernel frees when their owner dies.
 
 use std::fs::{self, File, Metadata, OpenOptions, Permissions, TryLockError};
+use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
@@ -12,48 +13,82 @@ use anyhow::{Context, Result, bail};
 pub const STAGED_SUFFIX: &str = ".vramshare-tmp";
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Sync {
-    /// For what must outlive a power cut.
-    ToDisk,
+pub enum Durability {
+    /// The file and its name are on disk when the call returns.
+    OnDisk,
     /// For what is made again after a reboot.
-    No,
+    UntilReboot,
 }
 
 /// Replaces a file whole or not at all. The caller holds the lock that covers it.
-pub fn replace(path: &Path, content: &[u8], mode: u32, sync: Sync) -> Result<Stamp> {
-    replace_by(path, mode, sync, |file| file.write_all(content))
+pub fn replace(path: &Path, content: &[u8], mode: u32, durability: Durability) -> Result<Stamp> {
+    replace_by(path, mode, durability, |file| file.write_all(content))
 }
 
 /// The same for a file of zeros, which takes no space until it is written.
 pub fn replace_with_zeros(path: &Path, length: u64, mode: u32) -> Result<Stamp> {
-    replace_by(path, mode, Sync::No, |file| file.set_len(length))
+    replace_by(path, mode, Durability::UntilReboot, |file| file.set_len(length))
 }
 
-fn replace_by(path: &Path, mode: u32, sync: Sync, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<Stamp> {
+fn replace_by(
+    path: &Path,
+    mode: u32,
+    durability: Durability,
+    fill: impl FnOnce(&mut File) -> io::Result<()>,
+) -> Result<Stamp> {
     let mut staged = path.as_os_str().to_owned();
     staged.push(STAGED_SUFFIX);
     let staged = Path::new(&staged);
     let write = || {
-        // Exclusive creation follows no link, which matters where a container can write too.
-        let mut file = File::create_new(staged).or_else(|error| {
-            match error.kind() {
-                ErrorKind::AlreadyExists => fs::remove_file(staged)?,
-                ErrorKind::NotFound => fs::create_dir_all(path.parent().unwrap_or(path))?,
-                _ => return Err(error),
-            }
-            File::create_new(staged)
-        })?;
+        let mut file = create_staged(staged)?;
         file.set_permissions(Permissions::from_mode(mode))?;
         fill(&mut file)?;
-        if sync == Sync::ToDisk {
-            file.sync_data()?;
-        }
         let stamp = Stamp::from(file.metadata()?);
         // A program that is still open for writing cannot be run.
         drop(file);
-        fs::rename(staged, path).map(|()| stamp)
+        match durability {
+            Durability::OnDisk => rename_on_disk(staged, path)?,
+            Durability::UntilReboot => fs::rename(staged, path)?,
+        }
+        io::Result::Ok(stamp)
     };
     write().inspect_err(|_| drop(fs::remove_file(staged))).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Creation is exclusive, so it follows no link. That matters where a container can write too.
+fn create_staged(staged: &Path) -> io::Result<File> {
+    match File::create_new(staged) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => fs::remove_file(staged)?,
+        Err(error) if error.kind() == ErrorKind::NotFound => fs::create_dir_all(directory_of(staged))?,
+        outcome => return outcome,
+    }
+    File::create_new(staged)
+}
+
+/// Content that replaces a file is synced before the rename, so that a power cut leaves the old or the new.
+///
+/// A first file has nothing to lose and is synced after it, when one flush covers both its content and its name.
+fn rename_on_disk(staged: &Path, path: &Path) -> io::Result<()> {
+    let file = File::open(staged)?;
+    if path.exists() {
+        file.sync_data()?;
+        fs::rename(staged, path)?;
+    } else {
+        fs::rename(staged, path)?;
+        file.sync_data().inspect_err(|_| drop(fs::remove_file(path)))?;
+    }
+    File::open(directory_of(path))?.sync_all()
+}
+
+fn directory_of(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
+/// For naming a file after its content, so that an upgrade puts the new one beside the one in use.
+pub fn digest(content: &[u8]) -> String {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(content);
+    format!("{:016x}", hasher.finish())
 }
 
 /// Turns "no such file" into `None`.
@@ -65,10 +100,12 @@ pub fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 pub fn remove(path: &Path) -> Result<()> {
+    let Err(error) = fs::remove_file(path) else { return Ok(()) };
     // A read-only file system refuses even to remove what is not there.
-    let removed = optional(fs::remove_file(path)).map(drop);
-    let removed = removed.or_else(|error| optional(path.symlink_metadata())?.map_or(Ok(()), |_| Err(error)));
-    removed.with_context(|| format!("cannot remove {}", path.display()))
+    if error.kind() == ErrorKind::NotFound || matches!(optional(path.symlink_metadata()), Ok(None)) {
+        return Ok(());
+    }
+    Err(error).with_context(|| format!("cannot remove {}", path.display()))
 }
 
 /// The sorted names in a directory, which need not exist.
@@ -100,17 +137,22 @@ impl From<Metadata> for Stamp {
     }
 }
 
-/// Takes the lock at `path`, which is held until the file is dropped.
-pub fn lock(path: &Path, patience: Duration) -> Result<File> {
+/// Takes the lock at `path`, which is held until the file is dropped. Without a timeout it waits for as long as it takes.
+pub fn lock(path: &Path, timeout: Option<Duration>) -> Result<File> {
     let open = || OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path);
-    let file = open().or_else(|_| fs::create_dir_all(path.parent().unwrap_or(path)).and_then(|()| open()));
+    let file = open().or_else(|_| fs::create_dir_all(directory_of(path)).and_then(|()| open()));
     let file = file.with_context(|| format!("cannot open {}", path.display()))?;
-    let (start, mut pause) = (Instant::now(), Duration::from_micros(100));
+    let Some(timeout) = timeout else {
+        file.lock().with_context(|| format!("cannot lock {}", path.display()))?;
+        return Ok(file);
+    };
+    let start = Instant::now();
+    let mut pause = Duration::from_micros(100);
     loop {
         match file.try_lock() {
             Ok(()) => return Ok(file),
-            Err(TryLockError::WouldBlock) if start.elapsed() < patience => std::thread::sleep(pause),
-            Err(TryLockError::WouldBlock) => bail!("another process has held {} for {patience:?}", path.display()),
+            Err(TryLockError::WouldBlock) if start.elapsed() < timeout => std::thread::sleep(pause),
+            Err(TryLockError::WouldBlock) => bail!("another process has held {} for {timeout:?}", path.display()),
             Err(TryLockError::Error(error)) => bail!("cannot lock {}: {error}", path.display()),
         }
         pause = (pause * 2).min(Duration::from_millis(5));
@@ -128,7 +170,7 @@ mod tests {
         fs::write(&bystander, "untouched").unwrap();
         std::os::unix::fs::symlink(&bystander, directory.path().join(format!("ledger{STAGED_SUFFIX}"))).unwrap();
 
-        let stamp = replace(&target, b"new", 0o644, Sync::No).unwrap();
+        let stamp = replace(&target, b"new", 0o644, Durability::OnDisk).unwrap();
 
         assert_eq!(fs::read_to_string(bystander).unwrap(), "untouched");
         assert_eq!(fs::read_to_string(&target).unwrap(), "new");

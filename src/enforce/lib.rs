@@ -1,12 +1,12 @@
-//! What the daemon and the hook share: who holds each GPU, their ceilings, and how those are put in force.
+//! Puts the decisions of `vramshare-core` in force. The daemon and the hook share it.
 
-pub mod account;
-pub mod ceilings;
 pub mod cgroup;
+pub mod container;
 pub mod driver_root;
 pub mod files;
-pub mod holder;
-pub mod interposer_files;
+pub mod gpu_state;
+pub mod locked_gpu;
+pub mod mechanism;
+pub mod meter;
 pub mod nvml;
 pub mod share;
-pub mod usage;

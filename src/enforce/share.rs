@@ -1,75 +1,81 @@
 //! A claim's share of one GPU, as its CDI file hands it to the hook.
 
+use std::collections::HashMap;
 use std::fmt;
+use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, bail};
-use vramshare_api::{Mib, Mode};
+use vramshare_api::bounds::or_none;
+use vramshare_api::{Bounds, Mib};
+use vramshare_core::mechanism::Mechanism;
+use vramshare_core::prepared::{Resources, share_key};
 
 /// In MiB. They tell an application its amounts; under Docker they also set them.
 pub const REQUEST_VARIABLE: &str = "NVIDIA_GPU_MEMORY_REQUEST";
 pub const LIMIT_VARIABLE: &str = "NVIDIA_GPU_MEMORY_LIMIT";
 
-/// An empty directory is mounted at `MARKS/<claim UID>.<index>` for each share that a container has.
+/// An empty directory is mounted at `MARKERS/<claim UID>.<index>` for each share that a container has.
 ///
 /// Only the runtime can make that mount, so it tells the hook which of a claim's shares a container got, and lets the
 /// daemon find containers that ran no hook.
-pub const MARKS: &str = "/opt/vramshare/shares";
+pub const MARKERS: &str = "/opt/vramshare/shares";
 
-pub fn mark(claim: &str, index: usize) -> String {
-    format!("{MARKS}/{claim}.{index}")
+pub fn marker(claim: &str, index: usize) -> String {
+    format!("{MARKERS}/{}", share_key(claim, index))
 }
 
-/// The directory that holds the interposer's files for a claim's containers.
+/// The directory that holds the mechanisms' files for a claim's containers.
 pub fn claim_directory(plugin_directory: &Path, claim: &str) -> PathBuf {
     plugin_directory.join("shares").join(claim)
 }
 
-/// What each of a share's consumers gets of an amount.
-pub fn part(amount: Mib, consumers: u32) -> Mib {
-    Mib(amount.0 / u64::from(consumers))
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct Share {
-    /// Its place among the claim's GPUs.
+    /// Its place among the claim's devices.
     pub index: usize,
     pub gpu: String,
-    pub request: Mib,
-    pub limit: Option<Mib>,
-    pub consumers: u32,
-    pub mode: Mode,
+    /// As they were when the CDI file was written. Those in the GPU's config come first.
+    pub resources: Resources,
+    pub mechanism: Mechanism,
 }
 
 impl fmt::Display for Share {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let Self { index, gpu, request, consumers, mode, .. } = self;
-        let limit = self.limit.map_or("none".into(), |limit| limit.to_string());
-        write!(formatter, "index={index},gpu={gpu},request={request},limit={limit},consumers={consumers},mode={mode}")
+        let Self { index, gpu, resources: Resources { memory, consumers }, mechanism } = self;
+        write!(formatter, "index={index},gpu={gpu},request={},limit={},", memory.request, or_none(memory.limit))?;
+        write!(formatter, "consumers={consumers},mode={mechanism}")
     }
 }
 
+/// An unknown key is refused, since it may be a limit that the container must not start without.
 impl FromStr for Share {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let field = |name: &str| {
-            let mut values = text.split(',').filter_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
-            values.next().with_context(|| format!("it lacks {name}"))
+        let mut fields: HashMap<&str, &str> =
+            text.split(',').map(|field| field.split_once('=').unwrap_or((field, ""))).collect();
+        let mut take = |key: &str| fields.remove(key).with_context(|| format!("it lacks {key}"));
+
+        let request = Mib::parse_positive(take("request")?)?;
+        let limit = match take("limit")? {
+            "none" => None,
+            limit => Some(Mib::parse_positive(limit)?),
         };
-        Ok(Self {
-            index: field("index")?.parse()?,
-            gpu: field("gpu")?.into(),
-            request: Mib::parse_positive(field("request")?)?,
-            limit: Some(field("limit")?).filter(|limit| *limit != "none").map(Mib::parse_positive).transpose()?,
-            consumers: field("consumers")?.parse::<std::num::NonZero<u32>>()?.get(),
-            mode: match field("mode")? {
-                "cgroup" => Mode::Cgroup,
-                "interposer" => Mode::Interposer,
-                other => bail!("its mode is {other:?}, not cgroup or interposer"),
-            },
-        })
+        let consumers = take("consumers")?.parse::<NonZero<u32>>()?.get();
+        let mode = take("mode")?;
+        let mechanism = Mechanism::ALL.into_iter().find(|mechanism| mechanism.to_string() == mode);
+        let share = Self {
+            index: take("index")?.parse()?,
+            gpu: take("gpu")?.into(),
+            resources: Resources { memory: Bounds { request, limit }, consumers },
+            mechanism: mechanism.with_context(|| format!("this hook does not know the mode {mode:?}"))?,
+        };
+        if let Some(key) = fields.keys().next() {
+            bail!("this hook does not know the key {key:?}; use the hook of the release that wrote the CDI file");
+        }
+        Ok(share)
     }
 }
 
@@ -78,19 +84,20 @@ mod tests {
     use super::*;
 
     /// CDI files outlive the release that wrote them, so this text must always be read.
+    const FORMAT_1: &str = "index=1,gpu=GPU-ab,request=8Gi,limit=none,consumers=2,mode=cgroup";
+
     #[test]
     fn the_first_format_is_read_and_written() {
-        let text = "index=1,gpu=GPU-ab,request=8Gi,limit=none,consumers=2,mode=cgroup";
-        let share = Share {
-            index: 1,
-            gpu: "GPU-ab".into(),
-            request: Mib::gib(8),
-            limit: None,
-            consumers: 2,
-            mode: Mode::Cgroup,
-        };
-        assert_eq!(text.parse::<Share>().unwrap(), share);
-        assert_eq!(share.to_string(), text);
-        assert!(text.replace(",limit=none", "").parse::<Share>().is_err());
+        let resources = Resources { memory: Bounds { request: Mib::gib(8), limit: None }, consumers: 2 };
+        let share = Share { index: 1, gpu: "GPU-ab".into(), resources, mechanism: Mechanism::Cgroup };
+        assert_eq!(FORMAT_1.parse::<Share>().unwrap(), share);
+        assert_eq!(share.to_string(), FORMAT_1);
+    }
+
+    #[test]
+    fn a_missing_or_unknown_key_is_refused_by_name() {
+        let refusal = |text: String| text.parse::<Share>().unwrap_err().to_string();
+        assert_eq!(refusal(FORMAT_1.replace(",limit=none", "")), "it lacks limit");
+        assert!(refusal(format!("{FORMAT_1},compute=30")).contains(r#"the key "compute""#));
     }
 }

@@ -1,18 +1,18 @@
-//! Under Kubernetes: register the container as a holder of a claim's shares and put its ceilings in force.
+//! Under Kubernetes: registers the container with each of a claim's shares, and puts its ceilings in force.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use vramshare_api::Mode;
-use vramshare_enforce::account::Account;
+use vramshare_api::report::FIX_SEPARATOR;
 use vramshare_enforce::cgroup::Cgroup;
-use vramshare_enforce::holder::{Container, Holder, Limiter, Part};
-use vramshare_enforce::interposer_files::InterposerFiles;
+use vramshare_enforce::container::{ConsumerShare, ContainerName};
+use vramshare_enforce::gpu_state::GpuStateDir;
+use vramshare_enforce::locked_gpu::LockedGpu;
+use vramshare_enforce::mechanism::{self, Limiter, Place};
 use vramshare_enforce::nvml::Nvml;
 use vramshare_enforce::share::{self, Share};
 
-use crate::oci::{Config, State};
+use crate::oci::State;
 
 #[derive(Default)]
 pub struct Claim {
@@ -23,7 +23,7 @@ pub struct Claim {
     pub plugin_directory: PathBuf,
     pub shares: Vec<Share>,
     pub only_mounted: bool,
-    /// The claim's GPUs that take cgroup limits, but on which it sets none.
+    /// The claim's GPUs on which the container could inherit the limit of an ended one.
     pub gpus_to_clear: Vec<String>,
 }
 
@@ -37,66 +37,62 @@ impl Claim {
             !self.uid.is_empty() && self.run_directory.is_absolute() && self.plugin_directory.is_absolute();
         ensure!(is_complete, "--share and --clear-gpu need --claim-uid, --run-dir and --plugin-dir");
         let cgroup = Cgroup::of_process(state.pid)?;
-        let container = state.container(self.name.split('/').next().unwrap_or_default());
-        let needs_config = self.only_mounted || self.shares.iter().any(|share| share.mode == Mode::Interposer);
-        let config = if needs_config { state.config()? } else { Config::default() };
 
         for gpu in &self.gpus_to_clear {
             // The hook of another of the container's claims may have set a limit a moment ago.
-            let holders = Account::new(&self.run_directory, gpu).holders()?.running;
-            if !holders.iter().any(|holder| holder.cgroup == cgroup && holder.is_limited_by_cgroup()) {
-                nvml.clear_limits(gpu, &cgroup.path)?;
-            }
+            let containers = GpuStateDir::new(&self.run_directory, gpu).containers()?;
+            mechanism::clear_inherited_limits(nvml, gpu, &cgroup, &containers.limiters_of(&cgroup))?;
         }
         for share in &self.shares {
-            let mark = share::mark(&self.uid, share.index);
-            if self.only_mounted && !config.mounts.iter().any(|mount| mount.destination == mark) {
-                continue;
+            if !self.only_mounted || state.has_mount_at(&share::marker(&self.uid, share.index))? {
+                self.limit(share, state, &cgroup, nvml)?;
             }
-            let limiter = if share.mode == Mode::Interposer {
-                let directory = share::claim_directory(&self.plugin_directory, &self.uid);
-                Limiter::Interposer(InterposerFiles::new(
-                    &directory,
-                    &share.gpu,
-                    &state.bundle.join(&config.root.path),
-                )?)
-            } else {
-                Limiter::Cgroup
-            };
-            let part = Part::of(&self.uid, share, limiter);
-
-            let account = Account::new(&self.run_directory, &share.gpu);
-            // NVML starts before the lock is taken, or containers that start together would wait for one another.
-            if part.limiter == Limiter::Cgroup {
-                nvml.warm_up(&share.gpu)?;
-            } else if part.limit != Some(part.request) || account.holders()?.running.iter().any(Holder::may_borrow) {
-                // Ceilings can be divided without a reading of use, only less generously.
-                let _ = nvml.warm_up(&share.gpu);
-            }
-            // The hook's own timeout ends the wait.
-            let mut account = account.lock(nvml, Duration::MAX)?;
-            check_room(share, &account.fellow_consumers(&cgroup, &part))?;
-            if let Limiter::Interposer(files) = &part.limiter {
-                files.create()?;
-            }
-            account.admit(&container, &cgroup, part);
-            account.settle()?;
         }
         Ok(())
     }
+
+    fn limit(&self, share: &Share, state: &State, cgroup: &Cgroup, nvml: &Nvml) -> Result<()> {
+        let place = Place { plugin_directory: &self.plugin_directory, claim: &self.uid, gpu: &share.gpu };
+        let limiter = Limiter::attach(share.mechanism, place, || state.root())?;
+        let own = ConsumerShare::new(&self.uid, share.index, share.resources.per_consumer(), limiter);
+        let directory = GpuStateDir::new(&self.run_directory, &share.gpu);
+        start_nvml_if_needed(&own, &directory, nvml)?;
+
+        // The hook's own timeout ends the wait.
+        let mut gpu = LockedGpu::lock(&directory, nvml, None)?;
+        check_consumers(share, &gpu.other_consumers(cgroup, &own))?;
+        if let Some(operations) = own.limiter.operations() {
+            operations.create()?;
+        }
+        let namespace = self.name.split('/').next().unwrap_or_default();
+        gpu.admit(&state.container_name(namespace), cgroup, own);
+        gpu.rebalance()
+    }
 }
 
-fn check_room(share: &Share, fellows: &[Container]) -> Result<()> {
-    if fellows.len() < share.consumers as usize {
+/// NVML starts before the lock is taken, or containers that start together would wait for one another.
+fn start_nvml_if_needed(own: &ConsumerShare, directory: &GpuStateDir, nvml: &Nvml) -> Result<()> {
+    if own.limiter.operations().is_some_and(|operations| operations.needs_nvml()) {
+        return nvml.warm_up(&directory.gpu);
+    }
+    if own.bounds.may_borrow() || directory.containers()?.running.iter().any(|other| other.bounds().may_borrow()) {
+        // Ceilings can be divided without a reading of use, only less generously.
+        let _ = nvml.warm_up(&directory.gpu);
+    }
+    Ok(())
+}
+
+fn check_consumers(share: &Share, others: &[ContainerName]) -> Result<()> {
+    let consumers = share.resources.consumers;
+    if others.len() < consumers as usize {
         return Ok(());
     }
-    let holders: Vec<String> = fellows.iter().take(3).map(Container::to_string).collect();
+    let names: Vec<String> = others.iter().take(3).map(ContainerName::to_string).collect();
     bail!(
-        "its share of {} allows {} container(s) at once and is held by {}. Give each pod its own claim with a \
-         ResourceClaimTemplate, give a sidecar a request of its own, use `strategy: Recreate` in a Deployment, or \
-         raise `consumers`",
+        "its share of {} allows {consumers} container(s) at once and is held by {}{FIX_SEPARATOR}Give each pod its own \
+         claim with a ResourceClaimTemplate, give a sidecar a request of its own, use `strategy: Recreate` in a \
+         Deployment, or raise `consumers`",
         share.gpu,
-        share.consumers,
-        holders.join(", ")
+        names.join(", ")
     )
 }

@@ -2,14 +2,15 @@
 
 use anyhow::{Context, Result, ensure};
 use vramshare_api::Mib;
+use vramshare_core::allotment::Limits;
 use vramshare_enforce::cgroup::Cgroup;
-use vramshare_enforce::nvml::{Limits, Nvml};
+use vramshare_enforce::nvml::Nvml;
 use vramshare_enforce::share::{LIMIT_VARIABLE, REQUEST_VARIABLE};
 
 use crate::oci::State;
 
 pub fn apply(gpus: &[String], state: &State, nvml: &Nvml) -> Result<()> {
-    let Some(limits) = limits(&state.config()?.process.env.unwrap_or_default())? else {
+    let Some(limits) = limits(&state.config()?.process.env.clone().unwrap_or_default())? else {
         // A container that asks for no limit must start on any host, so this may fail.
         let clear = |cgroup: Cgroup| gpus.iter().try_for_each(|gpu| nvml.clear_limits(gpu, &cgroup.path));
         let _ = Cgroup::of_process(state.pid).and_then(clear);
@@ -20,7 +21,8 @@ pub fn apply(gpus: &[String], state: &State, nvml: &Nvml) -> Result<()> {
 }
 
 fn limits(environment: &[String]) -> Result<Option<Limits>> {
-    let (request, hard) = (amount(environment, REQUEST_VARIABLE)?, amount(environment, LIMIT_VARIABLE)?);
+    let request = amount(environment, REQUEST_VARIABLE)?;
+    let hard = amount(environment, LIMIT_VARIABLE)?;
     let Some(soft) = request.or(hard) else { return Ok(None) };
     ensure!(
         hard.is_none_or(|hard| soft <= hard),

@@ -10,6 +10,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use lexopt::prelude::*;
+use vramshare_api::report::HOOK_PREFIX;
 use vramshare_enforce::nvml::Nvml;
 
 use claim::Claim;
@@ -22,7 +23,7 @@ Under Docker or Podman, limits come from NVIDIA_GPU_MEMORY_REQUEST and NVIDIA_GP
   --driver-root DIR    where the NVIDIA driver is installed [default: /]
   --timeout SECONDS    fail if the driver takes longer [default: 20]
 
-In a claim's CDI file, limits come from the arguments alone:
+In a claim's CDI file, limits come from the daemon's files, or else from --share:
   --claim NAMESPACE/NAME  --claim-uid UID  --run-dir DIR  --plugin-dir DIR
   --share index=N,gpu=UUID,request=SIZE,limit=SIZE|none,consumers=N,mode=cgroup|interposer
   --only-mounted       skip the shares of requests that the container does not name
@@ -34,15 +35,18 @@ extern "C" fn main() -> libc::c_int {
     match run() {
         Ok(()) => 0,
         Err(error) => {
-            eprintln!("vramshare: {error:#}");
+            eprintln!("{HOOK_PREFIX}{error:#}");
             1
         }
     }
 }
 
 fn run() -> Result<()> {
-    let (mut has_command, mut driver_root, mut timeout) = (false, PathBuf::from("/"), 20);
-    let (mut gpus, mut claim) = (Vec::new(), Claim::default());
+    let mut has_command = false;
+    let mut driver_root = PathBuf::from("/");
+    let mut timeout = 20;
+    let mut gpus = Vec::new();
+    let mut claim = Claim::default();
     let mut parser = lexopt::Parser::from_env();
     while let Some(argument) = parser.next()? {
         match argument {

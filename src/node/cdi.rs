@@ -86,12 +86,18 @@ impl Spec {
         container_edits: Edits,
     ) -> Self {
         let all_edits = || devices.iter().map(|device| &device.container_edits).chain([&container_edits]);
-        let version = match () {
-            () if all_edits().any(|edits| !edits.additional_gids.is_empty()) => "0.7.0",
-            () if !annotations.is_empty() => "0.6.0",
-            () => "0.5.0",
+        let version = if all_edits().any(|edits| !edits.additional_gids.is_empty()) {
+            "0.7.0"
+        } else if !annotations.is_empty() {
+            "0.6.0"
+        } else {
+            "0.5.0"
         };
         Self { cdi_version: version.into(), kind, annotations, devices, container_edits }
+    }
+
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        Ok(serde_json::from_slice(&std::fs::read(path)?)?)
     }
 
     /// Indented for people.

@@ -1,6 +1,7 @@
 //! Talking to the API server.
 
 use std::fmt::Debug;
+use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -17,9 +18,16 @@ use tower::{BoxError, ServiceBuilder};
 pub const API_TIMEOUT: Duration = Duration::from_secs(10);
 pub const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
+/// From half of [`RETRY_PAUSE`] to one and a half, so that the nodes of a cluster do not all come back at once.
+pub fn retry_pause() -> Duration {
+    let percent = 50 + RandomState::new().hash_one(()) % 100;
+    RETRY_PAUSE * percent as u32 / 100
+}
+
 /// kube's own client leaves Nagle's algorithm on, which costs every new connection 40 ms.
 pub async fn connect() -> Result<Client> {
-    let (config, mut tcp) = (Config::infer().await?, HttpConnector::new());
+    let config = Config::infer().await?;
+    let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     // A watch on a connection that died silently would hold the kill switch back for minutes.
@@ -40,15 +48,15 @@ pub async fn connect() -> Result<Client> {
 }
 
 /// Bounds a request, since a frozen API server keeps connections open.
-pub async fn ask_api<T>(patience: Duration, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    let answer = tokio::time::timeout(patience, request).await;
-    match answer.with_context(|| format!("the API server did not answer within {patience:?}"))? {
+pub async fn ask_api<T>(timeout: Duration, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    let answer = tokio::time::timeout(timeout, request).await;
+    match answer.with_context(|| format!("the API server did not answer within {timeout:?}"))? {
         Err(kube::Error::Api(status)) => bail!("the API server says: {}", status.message),
         answer => answer.context("the API server cannot be reached"),
     }
 }
 
-/// A watch that outlasts errors.
+/// A watch that outlasts errors. kube's own backoff grows to a minute, for which it would hold the kill switch back.
 pub fn watch_stream<K>(api: Api<K>, fields: &str) -> BoxStream<'static, watcher::Event<K>>
 where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
@@ -56,23 +64,29 @@ where
     let resource = api.resource_url().to_owned();
     let events = watcher(api, watcher::Config::default().fields(fields).any_semantic());
     let pause_after_error = move |event: watcher::Result<_>| {
-        let event = event.inspect_err(|error| tracing::warn!("cannot watch {resource}: {error}")).ok();
+        let resource = resource.clone();
         async move {
-            if event.is_none() {
-                tokio::time::sleep(RETRY_PAUSE).await;
+            if let Err(error) = &event {
+                tracing::warn!("cannot watch {resource}: {error}");
+                tokio::time::sleep(retry_pause()).await;
             }
-            event
+            event.ok()
         }
     };
     events.filter_map(pause_after_error).boxed()
 }
 
-/// Makes a write. `None` means that it is worth trying again; otherwise the API server has accepted or refused it.
-pub async fn write_api<T>(
-    request: impl Future<Output = kube::Result<T>>,
-) -> Option<Result<T, Box<kube::core::Status>>> {
-    match tokio::time::timeout(API_TIMEOUT, request).await.ok()? {
-        Err(kube::Error::Api(refusal)) if refusal.code < 500 && refusal.code != 429 => Some(Err(refusal)),
-        answer => answer.ok().map(Ok),
+pub enum Written {
+    Accepted,
+    Refused(Box<kube::core::Status>),
+    /// The API server is down, slow or overloaded.
+    Unavailable,
+}
+
+pub async fn write_api<T>(request: impl Future<Output = kube::Result<T>>) -> Written {
+    match tokio::time::timeout(API_TIMEOUT, request).await {
+        Ok(Ok(_)) => Written::Accepted,
+        Ok(Err(kube::Error::Api(refusal))) if refusal.code < 500 && refusal.code != 429 => Written::Refused(refusal),
+        _ => Written::Unavailable,
     }
 }

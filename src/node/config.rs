@@ -1,10 +1,14 @@
 //! The command line, and the paths that follow from it.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use vramshare_api::DRIVER;
+
+/// How long the daemon waits for any lock that another process holds.
+pub const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The kubelet, CDI and run directories must have the same paths here as on the host.
 #[derive(Args, Clone)]
@@ -60,6 +64,15 @@ impl Config {
         self.kubelet_dir.join("plugins").join(DRIVER)
     }
 
+    /// Where the hooks are installed.
+    pub fn bin_dir(&self) -> PathBuf {
+        self.plugin_dir().join("bin")
+    }
+
+    pub fn lib_dir(&self) -> PathBuf {
+        self.plugin_dir().join("lib")
+    }
+
     pub fn records_dir(&self) -> PathBuf {
         self.plugin_dir().join("claims")
     }
@@ -85,8 +98,30 @@ impl Config {
         self.cdi_dir.join(format!("{DRIVER}-driver.json"))
     }
 
-    /// The empty directory behind every [`vramshare_enforce::share::mark`].
-    pub fn mark_dir(&self) -> PathBuf {
+    /// The empty directory behind every [`vramshare_enforce::share::marker`].
+    pub fn marker_dir(&self) -> PathBuf {
         self.run_dir.join("mark")
+    }
+}
+
+/// Beside this program, or else on the PATH.
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    let beside = std::env::current_exe().ok().map(|own| own.with_file_name(name));
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let on_path = std::env::split_paths(&path).map(|directory| directory.join(name));
+    beside.into_iter().chain(on_path).find(|candidate| candidate.is_file())
+}
+
+#[cfg(test)]
+impl Config {
+    /// With every directory below `root`.
+    pub fn below(root: &Path) -> Self {
+        Self {
+            driver_root: "/".into(),
+            host_root: "/".into(),
+            kubelet_dir: root.join("kubelet"),
+            cdi_dir: root.join("cdi"),
+            run_dir: root.join("run"),
+        }
     }
 }

@@ -1,106 +1,105 @@
-//! Probes, metrics, and the usage page that `kubectl vram top` reads.
+//! Probes, metrics, and the usage page that `kubectl vram` reads.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::path::PathBuf;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use axum::extract::State;
 use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Json, Router};
 use tokio::net::{TcpListener, UnixStream};
-use vramshare_api::report::{ContainerUsage, GpuUsage, NodeUsage, USAGE_PATH};
-use vramshare_enforce::holder::Holder;
+use tokio::sync::watch;
+use vramshare_api::report::{NodeUsage, Problem, ProblemKind, USAGE_PATH};
+use vramshare_core::claims::Claims;
 
-use crate::daemon::Node;
-use crate::gpus::Gpu;
-use crate::kubelet;
-use crate::offer::Offer;
+use crate::inputs::snapshot::Inputs;
+use crate::outputs::metrics::Metrics;
+use crate::outputs::usage::{self, Readings};
+use crate::readiness::{Problems, Registration};
+use crate::sockets::Sockets;
 
-type Shared = State<(Arc<Node>, [PathBuf; 2])>;
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// Binds the port, and returns the future that serves it.
-pub async fn serve(node: Arc<Node>, sockets: [PathBuf; 2]) -> Result<impl Future<Output = std::io::Result<()>>> {
-    let port = node.options.http_port;
-    let addresses =
-        [IpAddr::from(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()].map(|ip| SocketAddr::new(ip, port));
-    let listener = TcpListener::bind(&addresses[..]).await.with_context(|| format!("cannot listen on port {port}"))?;
-    let metrics = async |State((node, _)): Shared| {
-        (
-            [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
-            node.metrics.encode(&usage(&node)),
-        )
-    };
-    let router = Router::new()
-        .route("/livez", get(async |state: Shared| answer(obstacles_to_serving(&state).await)))
-        .route(
-            "/readyz",
-            get(async |state: Shared| answer([obstacles_to_serving(&state).await, state.0.0.problems()].concat())),
-        )
-        .route("/metrics", get(metrics))
-        .route(USAGE_PATH, get(async |State((node, _)): Shared| Json(usage(&node))))
-        .with_state((node, sockets));
-    Ok(axum::serve(listener, router).into_future())
+pub struct Pages {
+    pub inputs: Inputs,
+    pub claims: watch::Receiver<Claims>,
+    pub readings: Readings,
+    pub metrics: Arc<Metrics>,
+    pub problems: Problems,
+    pub registration: watch::Receiver<Registration>,
+    pub sharing_is_served: watch::Receiver<bool>,
+    pub sockets: Sockets,
 }
 
-/// Only what a restart can mend. Without NVML or the API server the daemon must live on, to serve unprepare.
-async fn obstacles_to_serving(State((node, sockets)): &Shared) -> Vec<String> {
-    let mut obstacles = Vec::from_iter(node.problem(kubelet::TOPIC));
-    for socket in sockets {
-        obstacles.extend(UnixStream::connect(socket).await.err().map(|error| format!("{}: {error}", socket.display())));
+type Shared = State<Arc<Pages>>;
+
+impl Pages {
+    /// Gives the future that serves the port.
+    pub async fn bind(self, port: u16) -> Result<impl Future<Output = Result<()>>> {
+        let addresses = [SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)), (Ipv4Addr::UNSPECIFIED, port).into()];
+        let listener = TcpListener::bind(&addresses[..]).await;
+        let listener = listener.with_context(|| format!("cannot listen on port {port}"))?;
+        let router = Router::new()
+            .route("/livez", get(livez))
+            .route("/readyz", get(readyz))
+            .route("/metrics", get(metrics))
+            .route(USAGE_PATH, get(async |State(pages): Shared| Json(pages.usage())))
+            .with_state(Arc::new(self));
+        Ok(async { Ok(axum::serve(listener, router).await?) })
     }
-    obstacles
-}
 
-fn answer(mut problems: Vec<String>) -> (StatusCode, String) {
-    problems.sort();
-    problems.dedup();
-    if problems.is_empty() {
-        (StatusCode::OK, "ok\n".into())
-    } else {
-        (StatusCode::SERVICE_UNAVAILABLE, problems.join("\n") + "\n")
+    fn usage(&self) -> NodeUsage {
+        let sharing_is_served = *self.sharing_is_served.borrow();
+        let gpus = usage::gpus(&self.inputs.snapshot(), &self.claims.borrow(), &self.readings, sharing_is_served);
+        NodeUsage { gpus, problems: self.problems() }
     }
-}
 
-fn usage(node: &Node) -> NodeUsage {
-    let (inventory, settings, holds) =
-        (node.inventory.borrow().clone(), node.settings.borrow().clone(), node.holds.borrow().clone());
-    let readings = node.readings.lock().unwrap();
-    let gpu_usage = |gpu: &Gpu| {
-        let (hold, reading) = (holds.get(&gpu.uuid).copied().unwrap_or_default(), readings.get(&gpu.uuid));
-        let (offer, usage) =
-            (Offer::new(gpu, &settings.policy, hold, true), reading.and_then(|reading| reading.usage.as_ref()));
-        let container = |(position, holder): (usize, &Holder)| ContainerUsage {
-            namespace: holder.container.namespace.clone(),
-            pod: holder.container.pod.clone(),
-            container: holder.container.name.clone(),
-            claims: holder.parts.iter().map(|part| part.claim.clone()).collect(),
-            bounds: vramshare_api::Bounds { request: holder.request(), limit: holder.limit() },
-            ceiling: holder.ceiling(),
-            used: usage.map(|usage| usage.by_holder[position]),
-        };
-        GpuUsage {
-            uuid: gpu.uuid.clone(),
-            mode: offer.mode,
-            mode_reason: offer.mode_reason,
-            whole_reason: offer.whole_reason.clone(),
-            fault: offer.fault,
-            capacity: offer.capacity,
-            reserved: offer.capacity.filter(|_| hold.exclusive > 0).unwrap_or(hold.reserved),
-            shares: hold.shared + hold.exclusive,
-            max_shares: if offer.whole_reason.is_some() { 1 } else { offer.max_shares },
-            used: usage.map(|usage| usage.total),
-            // A container with the whole GPU is no holder, and would pass for a stranger.
-            unexplained: usage.filter(|_| hold.unlimited == 0).and_then(|usage| usage.unexplained),
-            unexplained_pinned: usage.filter(|_| hold.unlimited == 0).map(|usage| usage.foreign),
-            containers: reading
-                .iter()
-                .flat_map(|reading| &reading.holders.running)
-                .enumerate()
-                .map(container)
-                .collect(),
+    fn problems(&self) -> Vec<Problem> {
+        let mut problems = self.inputs.problems();
+        problems.extend(self.registration.borrow().problem());
+        problems.extend(self.problems.list());
+        problems
+    }
+
+    async fn broken_sockets(&self) -> Vec<Problem> {
+        let mut sockets = vec![&self.sockets.dra];
+        if *self.registration.borrow() != Registration::StandingBy {
+            sockets.push(&self.sockets.registration);
         }
-    };
-    NodeUsage { gpus: inventory.found.gpus.iter().map(gpu_usage).collect(), problems: Vec::new() }
+        let mut problems = Vec::new();
+        for socket in sockets {
+            if let Err(error) = UnixStream::connect(&socket.path).await {
+                let message = format!("{}: {error}", socket.path.display());
+                problems.push(Problem { kind: ProblemKind::Kubelet, message });
+            }
+        }
+        problems
+    }
+}
+
+/// Fails only for what a restart can repair. Without NVML or the API server the daemon must live on, to serve unprepare.
+async fn livez(State(pages): Shared) -> impl IntoResponse {
+    let mut problems = pages.broken_sockets().await;
+    let registration = pages.registration.borrow().clone();
+    if registration != Registration::StandingBy {
+        problems.extend(registration.problem());
+    }
+    answer(&problems)
+}
+
+async fn readyz(State(pages): Shared) -> impl IntoResponse {
+    answer(&[pages.broken_sockets().await, pages.problems()].concat())
+}
+
+async fn metrics(State(pages): Shared) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, OPEN_METRICS)], pages.metrics.encode(&pages.usage()))
+}
+
+fn answer(problems: &[Problem]) -> (StatusCode, String) {
+    if problems.is_empty() {
+        return (StatusCode::OK, "ok\n".into());
+    }
+    (StatusCode::SERVICE_UNAVAILABLE, problems.iter().map(|problem| format!("{}\n", problem.message)).collect())
 }

@@ -1,21 +1,21 @@
 //! `vramshare inspect`: the node's state as its files and the driver have it. It changes nothing and needs no daemon.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use vramshare_api::Mib;
-use vramshare_enforce::account::Account;
-use vramshare_enforce::ceilings::Terms;
-use vramshare_enforce::holder::Holder;
+use vramshare_api::bounds::or_none;
+use vramshare_core::gpu_config::GpuConfig;
+use vramshare_core::prepared::{Access, PreparedClaim};
+use vramshare_enforce::container::LimitedContainer;
+use vramshare_enforce::gpu_state::GpuStateDir;
+use vramshare_enforce::meter::Meter;
 use vramshare_enforce::nvml::Nvml;
 use vramshare_enforce::share::Share;
-use vramshare_enforce::usage::Meter;
 
 use crate::cdi::Spec;
-use crate::claims::book::claims_on_disk;
-use crate::claims::record::{Access, Record};
+use crate::claims::store::{claims_on_disk, read_record};
 use crate::config::Config;
 
 #[derive(Default)]
@@ -31,16 +31,12 @@ pub fn run(config: &Config) -> Result<ExitCode> {
         inspection.flag(outcome);
     }
     let nvml = Nvml::new(&config.mounted(&config.driver_root));
-    for account in Account::all(&config.run_dir) {
-        let outcome = inspection.gpu(&account, &nvml);
+    for directory in GpuStateDir::all(&config.run_dir) {
+        let outcome = inspection.gpu(&directory, &nvml);
         inspection.flag(outcome);
     }
     println!("{} mismatches", inspection.mismatches);
     Ok(ExitCode::from(u8::from(inspection.mismatches > 0)))
-}
-
-fn amount(amount: Option<Mib>) -> String {
-    amount.map_or("none".into(), |amount| amount.to_string())
 }
 
 impl Inspection {
@@ -52,74 +48,64 @@ impl Inspection {
     }
 
     fn claim(&mut self, config: &Config, uid: &str) -> Result<()> {
-        let record = Record::read(&config.record_file(uid), uid)
-            .map_err(|why| anyhow::anyhow!("the record of claim {uid} {why}"))?;
-        let path = config.claim_cdi_file(uid);
-        println!("Claim {} ({uid})\n  CDI file {}", record.full_name(), path.display());
-        for grant in &record.grants {
-            let given = match (grant.access, grant.budget) {
+        let claim = read_record(config, uid).map_err(|why| anyhow!("the record of claim {uid} {why}"))?;
+        println!("Claim {} ({uid})\n  CDI file {}", claim.full_name(), config.claim_cdi_file(uid).display());
+        for device in &claim.devices {
+            let given = match (device.access, device.resources) {
                 (Access::Admin, _) => "admin access".into(),
                 (_, None) => "the whole GPU".into(),
-                (_, Some(it)) => {
-                    format!("request {}, limit {}, consumers {}", it.request, amount(it.limit), it.consumers)
-                }
+                (_, Some(resources)) => format!("{}, consumers {}", resources.memory, resources.consumers),
             };
-            println!("  {}: {}, {given}", grant.request_name, grant.gpu);
-            if let Access::Shared { reserved } = grant.access {
-                let sum = self.reserved.entry(grant.gpu.clone()).or_default();
+            println!("  {}: {}, {given}", device.request_name, device.gpu);
+            if let Access::Shared { reserved } = device.access {
+                let sum = self.reserved.entry(device.gpu.clone()).or_default();
                 *sum = *sum + reserved;
             }
         }
-
-        let spec: Spec = serde_json::from_slice(&fs::read(&path).context("the CDI file cannot be read")?)
-            .context("the CDI file is broken")?;
-        let arguments = spec.container_edits.hooks.iter().flat_map(|hook| &hook.args);
-        let shares: Vec<Share> =
-            arguments.filter_map(|argument| argument.strip_prefix("--share=")?.parse().ok()).collect();
-        for (index, grant) in record.grants.iter().enumerate().filter(|(_, grant)| grant.budget.is_some()) {
-            let is_enforced = Account::new(&config.run_dir, &grant.gpu).terms()?.enforced;
-            let has_hook = shares.iter().any(|share| grant.share(index, share.mode).as_ref() == Some(share));
-            ensure!(
-                has_hook == is_enforced,
-                "the CDI file's hook does not match the record for {}",
-                grant.request_name
-            );
-        }
-        Ok(())
+        check_hook(config, &claim)
     }
 
-    fn gpu(&mut self, account: &Account, nvml: &Nvml) -> Result<()> {
-        let (Terms { capacity, reserved, enforced, size, .. }, mut holders) = (account.terms()?, account.holders()?);
-        println!(
-            "{}: {reserved} of {capacity} reserved{}",
-            account.gpu,
-            if enforced { "" } else { ", enforcement off" }
-        );
-        holders.retire(|holder| !holder.cgroup.is_alive());
-        let usage = Meter::default().read(nvml, &account.gpu, size, &holders.running).ok();
-        for (position, holder) in holders.running.iter().enumerate() {
-            let outcome =
-                describe(holder, usage.as_ref().map(|usage| usage.by_holder[position]), nvml, &account.gpu, enforced);
-            self.flag(outcome);
+    fn gpu(&mut self, directory: &GpuStateDir, nvml: &Nvml) -> Result<()> {
+        let gpu = &directory.gpu;
+        let GpuConfig { capacity, reserved, enforced, size, .. } = directory.config()?;
+        let mut containers = directory.containers()?;
+        println!("{gpu}: {reserved} of {capacity} reserved{}", if enforced { "" } else { ", enforcement off" });
+        containers.retire(|container| !container.cgroup.is_alive());
+        let usage = Meter::default().read(nvml, gpu, size, &containers.running).unwrap_or_default();
+        for container in &containers.running {
+            self.flag(describe(container, usage.reading.used_by(container.id()), nvml, gpu, enforced));
         }
-        let recorded = self.reserved.get(&account.gpu).copied().unwrap_or_default();
+        let recorded = self.reserved.get(gpu).copied().unwrap_or_default();
         ensure!(recorded == reserved, "the claims' records reserve {recorded}");
         Ok(())
     }
 }
 
-fn describe(holder: &Holder, used: Option<Mib>, nvml: &Nvml, gpu: &str, enforced: bool) -> Result<()> {
-    let (request, limit, ceiling) = (holder.request(), amount(holder.limit()), amount(holder.ceiling()));
+fn check_hook(config: &Config, claim: &PreparedClaim) -> Result<()> {
+    let spec = Spec::read(&config.claim_cdi_file(&claim.uid)).context("the CDI file cannot be read")?;
+    let arguments = spec.container_edits.hooks.iter().flat_map(|hook| &hook.args);
+    let shares: Vec<Share> = arguments.filter_map(|argument| argument.strip_prefix("--share=")?.parse().ok()).collect();
+    for (index, gpu, resources) in claim.shares() {
+        let is_enforced = GpuStateDir::new(&config.run_dir, gpu).config()?.enforced;
+        let has_hook = shares.iter().any(|it| it.index == index && it.gpu == gpu && it.resources == resources);
+        let request = &claim.devices[index].request_name;
+        ensure!(has_hook == is_enforced, "the CDI file's hook does not match the record for {request}");
+    }
+    Ok(())
+}
+
+fn describe(container: &LimitedContainer, used: Option<Mib>, nvml: &Nvml, gpu: &str, enforced: bool) -> Result<()> {
+    let ceiling = container.ceiling();
     let use_text = used.map_or("unknown".into(), |used| used.to_string());
-    println!("  {}: request {request}, limit {limit}, ceiling {ceiling}, used {use_text}", holder.container);
-    println!("    cgroup {}", holder.cgroup.path.display());
-    match holder.read_back(nvml, gpu)? {
+    println!("  {}: {}, ceiling {}, used {use_text}", container.name, container.bounds(), or_none(ceiling));
+    println!("    cgroup {}", container.cgroup.path.display());
+    match container.read_back(nvml, gpu)? {
         Some(found) => {
             println!("    read back: {found}");
-            ensure!(Some(found) == holder.limits, "it should have {}", holder.limits.unwrap_or_default());
+            ensure!(Some(found) == container.limits, "it should have {}", container.limits.unwrap_or_default());
         }
         None => ensure!(!enforced, "it started without the interposer; restart it"),
     }
-    ensure!(used.zip(holder.ceiling()).is_none_or(|(used, ceiling)| used <= ceiling), "it is above its ceiling");
+    ensure!(used.zip(ceiling).is_none_or(|(used, ceiling)| used <= ceiling), "it is above its ceiling");
     Ok(())
 }

@@ -6,16 +6,14 @@ mod client;
 mod config;
 mod daemon;
 mod events;
-mod gpus;
 mod http;
+mod inputs;
 mod inspect;
-mod install;
 mod kubelet;
-mod metrics;
-mod offer;
-mod policy;
-mod publish;
-mod slice;
+mod outputs;
+mod readiness;
+mod sockets;
+mod tasks;
 mod watchdog;
 
 use std::process::ExitCode;
@@ -24,7 +22,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use config::Config;
-use gpus::discover::{Driver, Purpose};
+use inputs::discover::{Driver, Purpose};
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -39,7 +37,7 @@ struct Cli {
 enum Command {
     /// Publish this node's GPUs and serve the kubelet
     Run(config::RunOptions),
-    /// List claims, CDI files, holders and the limits in force; exit 1 on any mismatch
+    /// List claims, CDI files, containers and the limits in force; exit 1 on any mismatch
     Inspect,
     /// Print the GPUs that NVML reports, as JSON
     Discover,
@@ -68,6 +66,7 @@ fn run(Cli { command, config }: Cli) -> Result<ExitCode> {
                 .with_target(false)
                 .with_max_level(options.log_level)
                 .init();
+            tasks::abort_on_panic();
             // One thread is plenty: disk and NVML calls, which can stall, run on others.
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             let outcome = runtime.block_on(daemon::run(config, options));

@@ -105,7 +105,7 @@ fn page(cuda: &Cuda, limit: Mib) -> Result<Paging> {
 /// By NVML's figure for the whole GPU, so a neighbour that allocates meanwhile distorts it.
 fn real_cost(probe: Probe, gpu: &str) -> Result<Mib> {
     let nvml = Nvml::beneath_the_interposer();
-    let used = || nvml.memory_used(gpu)?.context("this GPU does not report its memory");
+    let used = || nvml.memory(gpu)?.map(|memory| memory.used).context("this GPU does not report its memory");
     let idle = used()?;
     let cuda = Cuda::open(Some(gpu))?;
     cuda.create(GRANULE)?.context("the limit leaves no room")?;

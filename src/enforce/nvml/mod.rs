@@ -4,14 +4,13 @@ mod library;
 mod other_gpus;
 
 use std::ffi::{CStr, CString, c_char, c_uint, c_void};
-use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use serde::{Deserialize, Serialize};
 use vramshare_api::Mib;
+use vramshare_core::allotment::Limits;
 
 use crate::cgroup;
 use library::{Library, Source};
@@ -20,31 +19,10 @@ const NOT_SUPPORTED: c_uint = 3;
 const NOT_FOUND: c_uint = 6;
 const INSUFFICIENT_SIZE: c_uint = 7;
 
-/// A cgroup's limits on one GPU.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Limits {
-    pub soft: Mib,
-    pub hard: Option<Mib>,
-}
-
-impl Limits {
-    pub fn hard_bytes(self) -> u64 {
-        self.hard.map_or(u64::MAX, Mib::bytes)
-    }
-
-    pub fn hard_from_bytes(bytes: u64) -> Option<Mib> {
-        (bytes != u64::MAX).then_some(Mib::ceil(bytes))
-    }
-}
-
-impl fmt::Display for Limits {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "soft limit {} and ", self.soft)?;
-        match self.hard {
-            Some(hard) => write!(formatter, "hard limit {hard}"),
-            None => write!(formatter, "no hard limit"),
-        }
-    }
+/// A GPU's memory, whoever holds it.
+pub struct Memory {
+    pub used: Mib,
+    pub free: Mib,
 }
 
 /// `nvmlGetMemoryLimits_v1_t`. The structure for setting is the same without the last field.
@@ -178,15 +156,16 @@ impl Nvml {
         self.library()?.check(get(&mut version)).map(|()| version)
     }
 
-    /// All that is in use on a GPU, whoever holds it. `None` where the GPU does not say.
-    pub fn memory_used(&self, gpu: &str) -> Result<Option<Mib>> {
+    /// `None` where the GPU does not say.
+    pub fn memory(&self, gpu: &str) -> Result<Option<Memory>> {
         let get: extern "C" fn(Device, &mut RawMemory) -> c_uint =
             self.library()?.symbol(c"nvmlDeviceGetMemoryInfo_v2")?;
         let mut memory = RawMemory { version: size_of::<RawMemory>() as c_uint | 2 << 24, ..RawMemory::default() };
         match get(self.device(gpu)?, &mut memory) {
-            NOT_SUPPORTED => Ok(None),
-            code => self.library()?.check(code).map(|()| Some(Mib::ceil(memory.used))),
+            NOT_SUPPORTED => return Ok(None),
+            code => self.library()?.check(code)?,
         }
+        Ok(Some(Memory { used: Mib::ceil(memory.used), free: Mib::floor(memory.free) }))
     }
 
     /// Starts NVML and finds a GPU, which is slow the first time.

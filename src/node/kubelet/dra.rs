@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use futures::future::join_all;
+use tokio::sync::watch;
 use tonic::{Request, Response, Status};
 use vramshare_api::device_name;
 use vramshare_api::kubelet::dra::dra_plugin_server::DraPlugin;
@@ -11,12 +12,18 @@ use vramshare_api::kubelet::dra::{
     Claim, Device, NodePrepareResourceResponse, NodePrepareResourcesRequest, NodePrepareResourcesResponse,
     NodeUnprepareResourceResponse, NodeUnprepareResourcesRequest, NodeUnprepareResourcesResponse,
 };
+use vramshare_core::prepared::{PreparedClaim, PreparedDevice};
 
-use crate::claims::record::{Grant, Record};
-use crate::claims::{prepare, spec};
-use crate::daemon::Node;
+use crate::claims::prepare::Preparer;
+use crate::outputs::cdi_specs;
+use crate::outputs::metrics::Metrics;
 
-pub struct Plugin(pub Arc<Node>);
+pub struct Plugin {
+    preparer: Preparer,
+    metrics: Arc<Metrics>,
+    /// Each call holds a receiver of this channel while it runs.
+    calls: watch::Sender<()>,
+}
 
 #[tonic::async_trait]
 impl DraPlugin for Plugin {
@@ -24,11 +31,13 @@ impl DraPlugin for Plugin {
         &self,
         request: Request<NodePrepareResourcesRequest>,
     ) -> Result<Response<NodePrepareResourcesResponse>, Status> {
+        let _in_flight = self.calls.subscribe();
         let answers = join_all(request.get_ref().claims.iter().map(|claim| async {
-            let (start, mut pods) = (Instant::now(), Vec::new());
-            let outcome = prepare::prepare(&self.0, claim, &mut pods).await;
+            let start = Instant::now();
+            let mut pods = Vec::new();
+            let outcome = self.preparer.prepare(claim, &mut pods).await;
             let error = self.conclude("prepare", claim, &pods, start, &outcome);
-            let devices = outcome.map(|record| self.devices(&record));
+            let devices = outcome.map(|prepared| self.devices(&prepared));
             (claim.uid.clone(), NodePrepareResourceResponse { devices: devices.unwrap_or_default(), error })
         }));
         Ok(Response::new(NodePrepareResourcesResponse { claims: answers.await.into_iter().collect() }))
@@ -38,9 +47,10 @@ impl DraPlugin for Plugin {
         &self,
         request: Request<NodeUnprepareResourcesRequest>,
     ) -> Result<Response<NodeUnprepareResourcesResponse>, Status> {
+        let _in_flight = self.calls.subscribe();
         let answers = join_all(request.get_ref().claims.iter().map(|claim| async {
             let start = Instant::now();
-            let outcome = prepare::unprepare(&self.0, claim.uid.clone()).await;
+            let outcome = self.preparer.unprepare(claim.uid.clone()).await;
             let error = self.conclude("unprepare", claim, &[], start, &outcome);
             (claim.uid.clone(), NodeUnprepareResourceResponse { error })
         }));
@@ -49,6 +59,15 @@ impl DraPlugin for Plugin {
 }
 
 impl Plugin {
+    pub fn new(preparer: Preparer, metrics: Arc<Metrics>) -> Self {
+        Self { preparer, metrics, calls: watch::Sender::default() }
+    }
+
+    /// It is closed whenever no call is running.
+    pub fn calls_in_flight(&self) -> watch::Sender<()> {
+        self.calls.clone()
+    }
+
     /// Counts and logs a call. Gives the text of its error, which is empty for success.
     fn conclude<T>(
         &self,
@@ -58,8 +77,9 @@ impl Plugin {
         start: Instant,
         outcome: &anyhow::Result<T>,
     ) -> String {
-        self.0.metrics.count_call(call, start.elapsed(), outcome.is_ok());
-        let (claim, pod) = (format!("{namespace}/{name}"), (!pods.is_empty()).then(|| pods.join(",")));
+        self.metrics.count_call(call, start.elapsed(), outcome.is_ok());
+        let claim = format!("{namespace}/{name}");
+        let pod = (!pods.is_empty()).then(|| pods.join(","));
         let error = outcome.as_ref().err().map(|error| format!("{error:#}"));
         match &error {
             None => tracing::info!(claim, uid, pod, "{call}d"),
@@ -68,14 +88,14 @@ impl Plugin {
         error.unwrap_or_default()
     }
 
-    fn devices(&self, record: &Record) -> Vec<Device> {
-        let device = |(index, grant): (usize, &Grant)| Device {
-            request_names: vec![grant.request_name.clone()],
-            pool_name: self.0.options.node_name.clone(),
-            device_name: device_name(&grant.gpu),
-            cdi_device_ids: spec::device_ids(&record.uid, index),
-            share_id: grant.share_id.clone(),
+    fn devices(&self, claim: &PreparedClaim) -> Vec<Device> {
+        let reply = |(index, device): (usize, &PreparedDevice)| Device {
+            request_names: vec![device.request_name.clone()],
+            pool_name: self.preparer.node_name.clone(),
+            device_name: device_name(&device.gpu),
+            cdi_device_ids: cdi_specs::device_ids(&claim.uid, index),
+            share_id: device.share_id.clone(),
         };
-        spec::in_reply_order(record).into_iter().map(device).collect()
+        cdi_specs::in_reply_order(claim).into_iter().map(reply).collect()
     }
 }

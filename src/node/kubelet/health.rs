@@ -11,9 +11,10 @@ use vramshare_api::kubelet::health::v1::{
     self, DeviceHealth, DeviceIdentifier, HealthStatus, NodeWatchResourcesRequest, NodeWatchResourcesResponse,
 };
 use vramshare_api::kubelet::health::v1alpha1;
+use vramshare_core::claims::Claims;
+use vramshare_core::gpu::Fault;
 
-use crate::daemon::Node;
-use crate::gpus::Fault;
+use crate::inputs::inventory::Inventory;
 
 /// The kubelet forgets what it has not heard for 30 seconds.
 const REPEAT_EVERY: Duration = Duration::from_secs(10);
@@ -22,35 +23,56 @@ type Reports = BoxStream<'static, Result<NodeWatchResourcesResponse, Status>>;
 
 #[derive(Clone)]
 pub struct Health {
-    pub node: Arc<Node>,
-    pub stopped: watch::Receiver<bool>,
+    node_name: String,
+    inventory: watch::Receiver<Arc<Inventory>>,
+    claims: watch::Receiver<Claims>,
+    is_ending: watch::Sender<bool>,
 }
 
 impl Health {
-    fn reports(&self) -> Response<Reports> {
-        let (node, mut inventory) = (self.node.clone(), self.node.inventory.clone());
-        inventory.mark_changed();
-        let ticks = stream::unfold(inventory, |mut inventory| async {
-            let _ = tokio::time::timeout(REPEAT_EVERY, inventory.changed()).await;
-            let _ = inventory.wait_for(|inventory| inventory.is_known).await;
-            Some(((), inventory))
-        });
-        Response::new(ticks.map(move |()| Ok(report(&node))).take_until(super::until(self.stopped.clone())).boxed())
+    pub fn new(node_name: String, inventory: watch::Receiver<Arc<Inventory>>, claims: watch::Receiver<Claims>) -> Self {
+        Self { node_name, inventory, claims, is_ending: watch::Sender::new(false) }
     }
-}
 
-fn report(node: &Node) -> NodeWatchResourcesResponse {
-    let (inventory, holds) = (node.inventory.borrow(), node.holds.borrow());
-    let known = inventory.found.gpus.iter().map(|gpu| (&gpu.uuid, gpu.fault));
-    let missing = holds.keys().filter(|uuid| inventory.gpu(uuid).is_none()).map(|uuid| (uuid, Some(Fault::Lost)));
-    let health = |(uuid, fault): (&String, Option<Fault>)| DeviceHealth {
-        device: Some(DeviceIdentifier { pool_name: node.options.node_name.clone(), device_name: device_name(uuid) }),
-        health: if fault.is_some() { HealthStatus::Unhealthy } else { HealthStatus::Healthy }.into(),
-        last_updated_time: k8s_openapi::jiff::Timestamp::now().as_second(),
-        health_check_timeout_seconds: 0,
-        message: fault.map(|fault| fault.to_string()).unwrap_or_default(),
-    };
-    NodeWatchResourcesResponse { devices: known.chain(missing).map(health).collect() }
+    /// The server cannot stop while a stream is open.
+    pub fn end_streams(&self) {
+        self.is_ending.send_replace(true);
+    }
+
+    fn reports(&self) -> Response<Reports> {
+        let mut health = self.clone();
+        health.inventory.mark_changed();
+        let reports = stream::unfold(health, async |mut health| {
+            let _ = tokio::time::timeout(REPEAT_EVERY, health.inventory.changed()).await;
+            health.inventory.wait_for(|inventory| inventory.is_known).await.ok()?;
+            Some((Ok(health.report()), health))
+        });
+        let mut is_ending = self.is_ending.subscribe();
+        let end = async move { drop(is_ending.wait_for(|is_ending| *is_ending).await) };
+        Response::new(reports.take_until(end).boxed())
+    }
+
+    fn report(&self) -> NodeWatchResourcesResponse {
+        let inventory = self.inventory.borrow().clone();
+        let mut devices = Vec::new();
+        for gpu in &inventory.found.gpus {
+            devices.push(self.device(&gpu.uuid, gpu.fault.filter(|fault| fault.affects_running_containers())));
+        }
+        for missing in self.claims.borrow().held_gpus().filter(|uuid| inventory.gpu(uuid).is_none()) {
+            devices.push(self.device(missing, Some(Fault::Lost)));
+        }
+        NodeWatchResourcesResponse { devices }
+    }
+
+    fn device(&self, uuid: &str, fault: Option<Fault>) -> DeviceHealth {
+        DeviceHealth {
+            device: Some(DeviceIdentifier { pool_name: self.node_name.clone(), device_name: device_name(uuid) }),
+            health: if fault.is_some() { HealthStatus::Unhealthy } else { HealthStatus::Healthy }.into(),
+            last_updated_time: k8s_openapi::jiff::Timestamp::now().as_second(),
+            health_check_timeout_seconds: 0,
+            message: fault.map(|fault| fault.to_string()).unwrap_or_default(),
+        }
+    }
 }
 
 #[tonic::async_trait]

@@ -1,92 +1,111 @@
-//! Makes holders of containers that no hook registered, such as those that started while enforcement was off.
+//! Limits containers that no hook registered, such as those that started while enforcement was off.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use vramshare_api::Mib;
 use vramshare_api::report::Reason;
-use vramshare_api::{Mib, Mode};
-use vramshare_enforce::account::Account;
+use vramshare_core::prepared::{PreparedClaim, Resources};
 use vramshare_enforce::cgroup::Cgroup;
+use vramshare_enforce::container::{ConsumerShare, ContainerName};
 use vramshare_enforce::files;
-use vramshare_enforce::holder::{Container, Limiter, Part};
-use vramshare_enforce::interposer_files::InterposerFiles;
+use vramshare_enforce::gpu_state::GpuStateDir;
+use vramshare_enforce::locked_gpu::LockedGpu;
+use vramshare_enforce::mechanism::{Limiter, Place};
 use vramshare_enforce::nvml::Nvml;
-use vramshare_enforce::share::{Share, claim_directory};
 
-use super::marked::Marked;
-use crate::claims::record::Record;
-use crate::daemon::{LOCK_PATIENCE, Node};
+use super::handles::Handles;
+use crate::config::LOCK_TIMEOUT;
+use crate::events::{Events, Notice};
+use crate::inputs::containers::RunningContainer;
 
-pub fn adopt(node: &Node, account: &Account, nvml: &Nvml, containers: Vec<Marked>) -> Result<()> {
-    for marked in &containers {
-        for (uid, index) in &marked.shares {
-            let Some(record) = node.book.blocking_lock().record(uid).cloned() else { continue };
-            let share = record.grants.get(*index).and_then(|grant| grant.share(*index, Mode::Cgroup));
-            if let Some(share) = share.filter(|share| share.gpu == account.gpu) {
-                adopt_one(node, account, nvml, marked, &record, &share)?;
+const NO_FURTHER_CONSUMER: &str =
+    "its claim allows no further consumer, so nothing is reserved for it. Give it a claim of its own";
+const NO_MECHANISM: &str =
+    "its allocations are not limited until it restarts, and it is stopped if it stays above its ceiling. Restart it";
+
+/// For one GPU.
+pub struct Adopter<'a> {
+    pub handles: &'a Handles,
+    pub events: &'a Events,
+    pub directory: &'a GpuStateDir,
+    pub nvml: &'a Nvml,
+}
+
+impl Adopter<'_> {
+    /// Registers those of the container's shares of this GPU that are not registered yet.
+    pub fn adopt(&self, container: &RunningContainer) -> Result<()> {
+        for (uid, index) in &container.shares {
+            let Some(claim) = self.handles.claim(uid) else { continue };
+            let Some(device) = claim.devices.get(*index) else { continue };
+            if let Some(resources) = device.resources
+                && device.gpu == self.directory.gpu
+            {
+                self.adopt_share(container, &claim, *index, resources)?;
             }
         }
+        Ok(())
     }
-    Ok(())
-}
 
-fn adopt_one(
-    node: &Node,
-    account: &Account,
-    nvml: &Nvml,
-    marked: &Marked,
-    record: &Record,
-    share: &Share,
-) -> Result<()> {
-    let Ok(cgroup) = Cgroup::at(marked.cgroup.clone()) else { return Ok(()) };
-    let takes_cgroup_limits = node.inventory.borrow().gpu(&share.gpu).map(|gpu| gpu.cgroup_refusal.is_none());
-    let files = || {
-        let root = format!("/proc/{}/root", marked.pid);
-        InterposerFiles::new(&claim_directory(&node.config.plugin_dir(), &record.uid), &share.gpu, Path::new(&root))
-    };
-    let limiter = match takes_cgroup_limits {
-        _ if marked.has_library => Limiter::Interposer(files()?),
-        Some(true) => Limiter::Cgroup,
-        Some(false) => Limiter::Watchdog,
-        None => anyhow::bail!("{} has not been discovered yet", share.gpu),
-    };
-    let mut part = Part::of(&record.uid, share, limiter);
+    fn adopt_share(
+        &self,
+        container: &RunningContainer,
+        claim: &PreparedClaim,
+        index: usize,
+        resources: Resources,
+    ) -> Result<()> {
+        // It may have ended since it was found.
+        let Ok(cgroup) = Cgroup::at(container.cgroup.clone()) else { return Ok(()) };
+        let mut share =
+            ConsumerShare::new(&claim.uid, index, resources.per_consumer(), self.limiter(container, claim)?);
 
-    let mut locked = account.lock(nvml, LOCK_PATIENCE)?;
-    let mut holders = locked.holders.running.iter().filter(|holder| holder.cgroup.path.starts_with(&cgroup.path));
-    if holders.any(|holder| holder.parts.iter().any(|held| held.is_of_same_share(&part))) {
-        return Ok(());
+        let mut gpu = LockedGpu::lock(self.directory, self.nvml, Some(LOCK_TIMEOUT))?;
+        let running = &gpu.containers.running;
+        if running.iter().any(|known| known.cgroup.path.starts_with(&cgroup.path) && known.holds(&share)) {
+            return Ok(());
+        }
+        let complaint = if gpu.other_consumers(&cgroup, &share).len() >= resources.consumers as usize {
+            // This container can only borrow, since the share's reservation is spoken for.
+            share.bounds.request = Mib(0);
+            Some(NO_FURTHER_CONSUMER)
+        } else if share.limiter.mechanism().is_none() {
+            Some(NO_MECHANISM)
+        } else {
+            None
+        };
+        let name = self.name_of(container, &claim.namespace);
+        gpu.admit_running(&name, &cgroup, share);
+        gpu.rebalance()?;
+
+        tracing::info!(claim = claim.full_name(), pod = format!("{}/{}", name.namespace, name.pod), "adopted {name}");
+        if let Some(complaint) = complaint {
+            let message = format!("Container {:?} started while enforcement was off: {complaint}.", name.container);
+            let notice = Notice::new(Reason::RestartNeeded, message);
+            self.events.on_pod(&name.namespace, &name.pod, &name.pod_uid, notice);
+        }
+        Ok(())
     }
-    let complaint = if locked.fellow_consumers(&cgroup, &part).len() >= share.consumers as usize {
-        // The share's reservation is spoken for, so this container can only borrow.
-        part.request = Mib(0);
-        Some("its claim allows no further consumer, so nothing is reserved for it. Give it a claim of its own")
-    } else {
-        (part.limiter == Limiter::Watchdog).then_some(
-            "its allocations are not limited until it restarts, and it is stopped if it stays above its ceiling. Restart it",
-        )
-    };
-    let container = identify(node, marked, &record.namespace);
-    locked.admit_running(&container, &cgroup, part);
-    locked.settle()?;
-    tracing::info!(
-        claim = record.full_name(),
-        pod = format!("{}/{}", container.namespace, container.pod),
-        "adopted {container}"
-    );
-    if let Some(complaint) = complaint {
-        let message = format!("Container {:?} started while enforcement was off: {complaint}.", container.name);
-        node.events.on_pod(&container.namespace, &container.pod, &container.pod_uid, Reason::RestartNeeded, message);
-    }
-    Ok(())
-}
 
-/// The kubelet names a pod's log directory `<namespace>_<name>_<UID>`, which spares us the right to read pods.
-fn identify(node: &Node, marked: &Marked, namespace: &str) -> Container {
-    let directories = files::names_in(&node.config.mounted(Path::new("/var/log/pods"))).unwrap_or_default();
-    let suffix = format!("_{}", marked.pod_uid);
-    let pod =
-        directories.iter().find_map(|name| name.strip_prefix(namespace)?.strip_prefix('_')?.strip_suffix(&suffix));
-    let pod = pod.unwrap_or(&marked.pod_uid).into();
-    Container { namespace: namespace.into(), pod, pod_uid: marked.pod_uid.clone(), name: marked.name.clone() }
+    fn limiter(&self, container: &RunningContainer, claim: &PreparedClaim) -> Result<Limiter> {
+        let uuid = &self.directory.gpu;
+        let inventory = self.handles.inputs.snapshot().inventory;
+        let gpu = inventory.gpu(uuid).with_context(|| format!("{uuid} has not been discovered yet"))?;
+        let place = Place { plugin_directory: &self.handles.config.plugin_dir(), claim: &claim.uid, gpu: uuid };
+        let root = PathBuf::from(format!("/proc/{}/root", container.pid));
+        Limiter::detect(gpu, place, &root, &container.mount_points)
+    }
+
+    /// The kubelet names a pod's log directory `<namespace>_<name>_<UID>`, which spares us the right to read pods.
+    fn name_of(&self, container: &RunningContainer, namespace: &str) -> ContainerName {
+        let directories = files::names_in(&self.handles.config.mounted(Path::new("/var/log/pods"))).unwrap_or_default();
+        let prefix = format!("{namespace}_");
+        let suffix = format!("_{}", container.pod_uid);
+        let pod = directories.iter().find_map(|name| name.strip_prefix(&prefix)?.strip_suffix(&suffix));
+        ContainerName {
+            namespace: namespace.into(),
+            pod: pod.unwrap_or(&container.pod_uid).into(),
+            pod_uid: container.pod_uid.clone(),
+            container: container.name.clone(),
+        }
+    }
 }

@@ -2,24 +2,30 @@
 //! it could inherit an ended container's, and the driver would not count its memory for when enforcement returns.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use anyhow::Result;
-use vramshare_api::policy::Enforcement;
-use vramshare_enforce::account::Account;
+use vramshare_api::policy::EnforcementSetting;
 use vramshare_enforce::cgroup::Cgroup;
+use vramshare_enforce::gpu_state::GpuStateDir;
+use vramshare_enforce::locked_gpu::LockedGpu;
+use vramshare_enforce::mechanism;
 
-use super::{TICK, marked};
-use crate::daemon::{LOCK_PATIENCE, Node, blocking};
+use super::gpu::TICK;
+use super::handles::Handles;
+use crate::config::LOCK_TIMEOUT;
+use crate::inputs::containers;
+use crate::tasks::blocking;
 
 /// A container's cgroup, and a GPU.
 type Cleared = HashSet<(Cgroup, String)>;
 
-pub async fn clear_while_switched_off(node: Arc<Node>) {
-    let (mut settings, mut cleared) = (node.settings.clone(), Cleared::new());
-    while settings.wait_for(|settings| settings.policy.enforcement == Enforcement::Off).await.is_ok() {
-        let (node, before) = (node.clone(), cleared.clone());
-        match blocking(move || clear_new_containers(&node, &before)).await {
+pub async fn run(mut handles: Handles) -> Result<()> {
+    let mut cleared = Cleared::new();
+    loop {
+        handles.inputs.settings.wait_for(|settings| settings.policy.enforcement == EnforcementSetting::Off).await?;
+        let handles = handles.clone();
+        let before = cleared.clone();
+        match blocking(move || clear_new_containers(&handles, &before)).await {
             Ok(now) => cleared = now,
             Err(error) => tracing::debug!("cannot look for inherited limits: {error:#}"),
         }
@@ -27,32 +33,31 @@ pub async fn clear_while_switched_off(node: Arc<Node>) {
     }
 }
 
-/// Returns those of the running containers that are now known to be clear.
-fn clear_new_containers(node: &Node, before: &Cleared) -> Result<Cleared> {
+/// Gives those of the running containers that are now known to be clear.
+fn clear_new_containers(handles: &Handles, before: &Cleared) -> Result<Cleared> {
     let mut cleared = Cleared::new();
-    let any_held = node.holds.borrow().keys().next().cloned();
-    if !any_held.map_or(Ok(false), |gpu| node.nvml(&gpu).has_limit_calls())? {
+    let Some(any_gpu) = handles.claims.borrow().held_gpus().next().cloned() else { return Ok(cleared) };
+    if !handles.nvml(&any_gpu).has_limit_calls()? {
         return Ok(cleared);
     }
-    for container in marked::all(&node.config)? {
+    for container in containers::all(&handles.config)? {
         let Ok(cgroup) = Cgroup::at(container.cgroup) else { continue };
         for (uid, index) in &container.shares {
-            let gpu = node.book.blocking_lock().record(uid).and_then(|it| Some(it.grants.get(*index)?.gpu.clone()));
-            let Some(pair) = gpu.map(|gpu| (cgroup.clone(), gpu)) else { continue };
-            if before.contains(&pair) || clear(node, &cgroup, &pair.1).is_ok() {
-                cleared.insert(pair);
+            let Some(claim) = handles.claim(uid) else { continue };
+            let Some(device) = claim.devices.get(*index) else { continue };
+            let key = (cgroup.clone(), device.gpu.clone());
+            if before.contains(&key) || clear(handles, &cgroup, &device.gpu).is_ok() {
+                cleared.insert(key);
             }
         }
     }
     Ok(cleared)
 }
 
-/// Under the GPU's lock, so that it cannot undo a limit that was set as enforcement returned.
-fn clear(node: &Node, cgroup: &Cgroup, gpu: &str) -> Result<()> {
-    let (account, nvml) = (Account::new(&node.config.run_dir, gpu), node.nvml(gpu));
-    let locked = account.lock(&nvml, LOCK_PATIENCE)?;
-    if locked.holders.running.iter().any(|holder| holder.cgroup == *cgroup && holder.is_limited_by_cgroup()) {
-        return Ok(());
-    }
-    nvml.clear_limits(gpu, &cgroup.path)
+/// It takes the GPU's lock, so that it cannot undo a limit that was set as enforcement returned.
+fn clear(handles: &Handles, cgroup: &Cgroup, gpu: &str) -> Result<()> {
+    let directory = GpuStateDir::new(&handles.config.run_dir, gpu);
+    let nvml = handles.nvml(gpu);
+    let locked = LockedGpu::lock(&directory, &nvml, Some(LOCK_TIMEOUT))?;
+    mechanism::clear_inherited_limits(&nvml, gpu, cgroup, &locked.containers.limiters_of(cgroup))
 }

@@ -9,7 +9,7 @@ use futures::future::join_all;
 use serde_json::{Value, json};
 use vramshare_api::DRIVER;
 use vramshare_api::kubelet::dra::Claim;
-use vramshare_enforce::files::{self, Sync};
+use vramshare_enforce::files::{self, Durability};
 
 use crate::report::Report;
 use crate::{hook, median, median_time, milliseconds, until};
@@ -232,8 +232,8 @@ impl<'a> Running<'a> {
             let times = [
                 milliseconds(|| assert!(node.get(&claim).is_object())),
                 milliseconds(|| node.runtime.block_on(self.plugin.ping())),
-                milliseconds(|| files::replace(&record, &[b' '; 500], 0o600, Sync::ToDisk).unwrap()),
-                milliseconds(|| files::replace(&spec, &[b' '; 2000], 0o600, Sync::No).unwrap()),
+                milliseconds(|| files::replace(&record, &[b' '; 500], 0o600, Durability::OnDisk).unwrap()),
+                milliseconds(|| files::replace(&spec, &[b' '; 2000], 0o600, Durability::UntilReboot).unwrap()),
             ];
             [&record, &spec].iter().for_each(|file| files::remove(file).unwrap());
             times

@@ -1,0 +1,200 @@
+//! A GPU's config and its containers, in files that last until a reboot.
+//!
+//! The daemon replaces the config without the GPU's lock, so that unprepare never waits for a stuck NVML call. The
+//! containers change only under that lock, and whoever takes it reads the config afterwards.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use vramshare_api::Mib;
+use vramshare_core::allotment::{Allotments, ContainerId};
+use vramshare_core::gpu_config::GpuConfig;
+
+use crate::cgroup::Cgroup;
+use crate::container::LimitedContainer;
+use crate::files::{self, Durability, Stamp};
+use crate::mechanism::Limiter;
+
+const CONFIG: &str = "terms.v1.json";
+const CONTAINERS: &str = "holders.v1.json";
+
+#[derive(Clone)]
+pub struct GpuStateDir {
+    pub gpu: String,
+    directory: PathBuf,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Containers {
+    pub running: Vec<LimitedContainer>,
+    /// Those that have ended, until the daemon has cleaned up after them.
+    pub ended: Vec<LimitedContainer>,
+    /// This and the next are those of the [`Allotments`].
+    capacity: Mib,
+    #[serde(default)]
+    foreign: Mib,
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
+}
+
+impl GpuStateDir {
+    pub fn new(run_directory: &Path, gpu: &str) -> Self {
+        Self { gpu: gpu.into(), directory: run_directory.join("gpus").join(gpu) }
+    }
+
+    pub fn all(run_directory: &Path) -> Vec<Self> {
+        let gpus = files::names_in(&run_directory.join("gpus")).unwrap_or_default();
+        gpus.iter().map(|gpu| Self::new(run_directory, gpu)).collect()
+    }
+
+    pub fn config(&self) -> Result<GpuConfig> {
+        self.read(CONFIG)?.with_context(|| format!("{} has no state here; is the vramshare daemon running?", self.gpu))
+    }
+
+    pub fn write_config(&self, config: &GpuConfig) -> Result<()> {
+        self.write(CONFIG, config)
+    }
+
+    pub fn containers(&self) -> Result<Containers> {
+        Ok(self.read(CONTAINERS)?.unwrap_or_default())
+    }
+
+    /// The caller holds the GPU's lock.
+    pub(crate) fn write_containers(&self, containers: &Containers) -> Result<()> {
+        self.write(CONTAINERS, containers)
+    }
+
+    pub fn containers_stamp(&self) -> Option<Stamp> {
+        Stamp::of(&self.directory.join(CONTAINERS))
+    }
+
+    /// Whether a new reservation could concern any container. It never waits, and in doubt says yes.
+    pub fn may_have_borrowers(&self) -> bool {
+        let Ok(_lock) = self.lock(Some(Duration::ZERO)) else { return true };
+        let Ok(containers) = self.containers() else { return true };
+        containers.running.iter().any(|container| {
+            let bounds = container.bounds();
+            bounds.may_borrow() || container.grandfathered > bounds.request
+        })
+    }
+
+    /// Forgets containers that cannot be read, so that they can be found again.
+    pub fn discard_unreadable_containers(&self, timeout: Duration) -> Result<()> {
+        let _lock = self.lock(Some(timeout))?;
+        if self.containers().is_ok() { Ok(()) } else { files::remove(&self.directory.join(CONTAINERS)) }
+    }
+
+    pub(crate) fn lock(&self, timeout: Option<Duration>) -> Result<File> {
+        files::lock(&self.directory.join("lock"), timeout)
+    }
+
+    fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let path = self.directory.join(name);
+        let context = || format!("cannot read {}", path.display());
+        let Some(json) = files::optional(fs::read(&path)).with_context(context)? else { return Ok(None) };
+        serde_json::from_slice(&json).map(Some).with_context(context)
+    }
+
+    fn write(&self, name: &str, value: &impl Serialize) -> Result<()> {
+        files::replace(&self.directory.join(name), &serde_json::to_vec(value)?, 0o600, Durability::UntilReboot)
+            .map(drop)
+    }
+}
+
+impl Containers {
+    pub fn get(&self, id: ContainerId) -> Option<&LimitedContainer> {
+        self.running.iter().find(|container| container.id() == id)
+    }
+
+    /// Empty if no container runs in this cgroup.
+    pub fn limiters_of(&self, cgroup: &Cgroup) -> Vec<&Limiter> {
+        self.get(ContainerId(cgroup.inode)).map(LimitedContainer::limiters).unwrap_or_default()
+    }
+
+    /// Moves the containers for which `has_ended` is true to `ended`.
+    pub fn retire(&mut self, has_ended: impl Fn(&LimitedContainer) -> bool) {
+        self.ended.extend(self.running.extract_if(.., |container| has_ended(container)));
+    }
+
+    pub fn allotments(&self) -> Allotments {
+        let by_container = self.running.iter().map(|container| (container.id(), container.allotment())).collect();
+        Allotments { by_container, capacity: self.capacity, foreign: self.foreign }
+    }
+
+    pub(crate) fn set_allotments(&mut self, allotments: &Allotments) {
+        for container in &mut self.running {
+            if let Some(allotment) = allotments.by_container.get(&container.id()) {
+                container.limits = allotment.limits;
+                container.grandfathered = allotment.grandfathered;
+            }
+        }
+        self.capacity = allotments.capacity;
+        self.foreign = allotments.foreign;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use vramshare_api::Bounds;
+    use vramshare_core::prepared::Resources;
+
+    use super::*;
+
+    /// Every later release must open this.
+    fn format_1() -> Value {
+        let interposer = json!({"interposer": {"directory": "/d", "name": "1-2"}});
+        json!({"capacity": "80Gi", "ended": [], "running": [{
+            "container": {"namespace": "team", "pod": "model", "pod_uid": "p", "name": "main"},
+            "cgroup": {"path": "/sys/fs/cgroup/a", "inode": 7},
+            "parts": [
+                {"claim": "u", "index": 0, "request": "8Gi", "limit": "12Gi", "limiter": "cgroup"},
+                {"claim": "v", "index": 1, "request": "0", "limit": "2Gi", "limiter": interposer},
+            ],
+            "limits": {"soft": "8Gi", "hard": "14Gi"},
+            "allowed": "14Gi",
+        }]})
+    }
+
+    fn read(stored: &Value) -> Containers {
+        serde_json::from_str(&stored.to_string()).unwrap()
+    }
+
+    #[test]
+    fn format_1_opens_whole() {
+        let containers = read(&format_1());
+        let container = containers.get(ContainerId(7)).unwrap();
+        assert_eq!(container.bounds().to_string(), "request 8Gi, limit 14Gi");
+        assert!(matches!(container.limiters()[..], [Limiter::Interposer(_), Limiter::Cgroup]));
+        assert_eq!(json!(containers)["running"], format_1()["running"]);
+    }
+
+    #[test]
+    fn a_newer_releases_fields_and_limiters_are_kept() {
+        let mut newer = format_1();
+        newer["foreign"] = "0".into();
+        newer["cycle"] = 20.into();
+        newer["running"][0]["peak"] = "3Gi".into();
+        newer["running"][0]["parts"][0]["compute"] = json!({"request": 30});
+        newer["running"][0]["parts"][0]["limiter"] = json!({"firmware": {"slot": 3}});
+        assert_eq!(json!(read(&newer)), newer);
+    }
+
+    #[test]
+    fn a_share_follows_the_config_but_a_surplus_consumer_gets_no_request() {
+        let config = r#"{"enforced":true,"borrowing":"Idle","size":"80Gi","capacity":"80Gi","reserved":"8Gi"}"#;
+        let mut config: GpuConfig = serde_json::from_str(config).unwrap();
+        let container = read(&format_1()).running.remove(0);
+        assert!(!container.needs_resize(&config));
+
+        let resources = Resources { memory: Bounds::fixed(Mib::gib(20)), consumers: 2 };
+        config.shares = [("u.0".into(), resources), ("v.1".into(), resources)].into();
+        let desired: Vec<_> = container.shares.iter().map(|share| share.desired_bounds(&config).to_string()).collect();
+        assert_eq!(desired, ["request 10Gi, limit 10Gi", "request 0, limit 10Gi"]);
+    }
+}

@@ -1,0 +1,206 @@
+//! Changes to a GPU's containers, under the GPU's lock. It carries out what `vramshare_core::rebalance` decides.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use vramshare_api::Mib;
+use vramshare_core::allotment::{Allotments, ContainerId, Limits, Reading};
+use vramshare_core::gpu_config::GpuConfig;
+use vramshare_core::rebalance::{self, Executor};
+
+use crate::cgroup::Cgroup;
+use crate::container::{ConsumerShare, ContainerName, LimitedContainer};
+use crate::gpu_state::{Containers, GpuStateDir};
+use crate::mechanism::operations::Ended;
+use crate::meter::{Meter, Usage};
+use crate::nvml::Nvml;
+
+pub struct LockedGpu<'a> {
+    directory: &'a GpuStateDir,
+    nvml: &'a Nvml,
+    pub config: GpuConfig,
+    pub containers: Containers,
+    /// As the file has them.
+    saved: Containers,
+    _lock: File,
+}
+
+impl<'a> LockedGpu<'a> {
+    /// Without a timeout it waits for as long as it takes.
+    pub fn lock(directory: &'a GpuStateDir, nvml: &'a Nvml, timeout: Option<Duration>) -> Result<Self> {
+        let lock = directory.lock(timeout)?;
+        let containers = directory.containers()?;
+        Ok(Self { directory, nvml, config: directory.config()?, saved: containers.clone(), containers, _lock: lock })
+    }
+
+    /// The running containers, other than the one in `cgroup`, that hold the same share.
+    pub fn other_consumers(&mut self, cgroup: &Cgroup, share: &ConsumerShare) -> Vec<ContainerName> {
+        let is_other = |container: &LimitedContainer| container.cgroup != *cgroup && container.holds(share);
+        self.containers.retire(|container| is_other(container) && !container.cgroup.is_alive());
+        let others = self.containers.running.iter().filter(|container| is_other(container));
+        others.map(|container| container.name.clone()).collect()
+    }
+
+    /// Gives a container a share, beside any that it has. [`Self::rebalance`] then sets its limits.
+    pub fn admit(&mut self, name: &ContainerName, cgroup: &Cgroup, share: ConsumerShare) -> &mut LimitedContainer {
+        let running = &mut self.containers.running;
+        let known = running.extract_if(.., |container| container.cgroup == *cgroup).next();
+        let mut container = known.unwrap_or_else(|| LimitedContainer::new(name.clone(), cgroup.clone()));
+        container.shares.retain(|held| !held.is_of_same_share(&share));
+        container.shares.push(share);
+        container.limits = None;
+        running.push_mut(container)
+    }
+
+    /// The same for a container that ran without limits. What it took then is recalled with the usual grace.
+    pub fn admit_running(&mut self, name: &ContainerName, cgroup: &Cgroup, share: ConsumerShare) {
+        let container = self.admit(name, cgroup, share);
+        container.grandfathered = Mib::MAX;
+        container.uncharged = Some(Mib(0));
+        // Without a reading the watchdog still holds it to its ceiling.
+        let _ = self.update_uncharged();
+    }
+
+    /// Gives every container the amounts and the ceiling that the config calls for.
+    pub fn rebalance(&mut self) -> Result<()> {
+        self.containers.retire(|container| container.bounds().may_borrow() && !container.cgroup.is_alive());
+        let resized = self.resize();
+        self.decide(rebalance::rebalance)?;
+        self.set_again(&resized)
+    }
+
+    /// The same with a fresh reading.
+    pub fn follow_use(&mut self) -> Result<()> {
+        let mut changed = self.resize();
+        // A reading that fails here fails again below, where it is allowed for.
+        changed.extend(self.update_uncharged().unwrap_or_default());
+        self.decide(rebalance::follow_use)?;
+        self.set_again(&changed)
+    }
+
+    /// How much can be reserved beside what borrowers hold or can take.
+    pub fn room(&mut self) -> Result<Mib> {
+        self.decide(rebalance::room)
+    }
+
+    /// A reading with nothing remembered from earlier ones.
+    pub fn usage(&self) -> Result<Usage> {
+        Meter::default().read(self.nvml, &self.directory.gpu, self.config.size, &self.containers.running)
+    }
+
+    /// Sets these containers' limits again as they are stored.
+    pub fn set_again(&mut self, containers: &[ContainerId]) -> Result<()> {
+        for &id in containers {
+            if let Some(limits) = self.containers.get(id).and_then(|container| container.limits) {
+                self.set(id, limits)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Forgets the ended containers whose cgroups are gone, and gives the failures of cleaning up after them.
+    pub fn clean_up(&mut self, pci_address: Option<&str>) -> Vec<anyhow::Error> {
+        let Containers { running, ended, .. } = &mut self.containers;
+        let mut failures = Vec::new();
+        for container in ended.extract_if(.., |container| !container.cgroup.exists()) {
+            for limiter in container.limiters() {
+                let Some(operations) = limiter.operations() else { continue };
+                let has_successor = running.iter().any(|other| other.limiters().contains(&limiter));
+                if let Err(error) = operations.clean_up(Ended { cgroup: &container.cgroup, pci_address, has_successor })
+                {
+                    failures.push(error.context(format!("cannot clean up after {}", container.name)));
+                }
+            }
+        }
+        failures
+    }
+
+    fn decide<T>(&mut self, decision: impl FnOnce(&GpuConfig, &mut Allotments, &mut Self) -> T) -> T {
+        decision(&self.config.clone(), &mut self.containers.allotments(), self)
+    }
+
+    /// Takes each share's amounts from the config. Gives the containers that it changed.
+    fn resize(&mut self) -> Vec<ContainerId> {
+        let mut resized = Vec::new();
+        for container in self.containers.running.iter_mut().filter(|container| container.needs_resize(&self.config)) {
+            for share in &mut container.shares {
+                share.bounds = share.desired_bounds(&self.config);
+            }
+            resized.push(container.id());
+        }
+        resized
+    }
+
+    /// Follows the uncharged memory of containers that ran without limits. Gives the containers that it changed.
+    ///
+    /// A figure counts only if two readings agree on it, because an allocation or a free during a reading distorts it.
+    fn update_uncharged(&mut self) -> Result<Vec<ContainerId>> {
+        if self.containers.running.iter().all(|container| container.uncharged.is_none()) {
+            return Ok(Vec::new());
+        }
+        let first = self.usage()?;
+        let mut agreed = self.usage()?.uncharged;
+        agreed.retain(|id, uncharged| first.uncharged.get(id) == Some(uncharged));
+        Ok(apply_uncharged(&mut self.containers.running, &agreed))
+    }
+}
+
+fn apply_uncharged(containers: &mut [LimitedContainer], found: &BTreeMap<ContainerId, Mib>) -> Vec<ContainerId> {
+    let mut changed = Vec::new();
+    for container in containers {
+        let (Some(stored), Some(&found)) = (container.uncharged, found.get(&container.id())) else { continue };
+        if found != stored {
+            // Memory that comes to light was taken before any ceiling, so it is recalled and not punished.
+            container.grandfathered = (container.grandfathered + (found - stored)).min(Mib::MAX);
+            container.uncharged = Some(found);
+            changed.push(container.id());
+        }
+    }
+    changed
+}
+
+impl Executor for LockedGpu<'_> {
+    fn set(&mut self, id: ContainerId, limits: Limits) -> Result<Option<Mib>> {
+        let container = self.containers.get(id).context("the container is unknown")?;
+        match container.set(self.nvml, &self.directory.gpu, limits, &self.config) {
+            // A container that has ended needs no limit.
+            Err(_) if !container.cgroup.is_alive() => Ok(limits.hard),
+            outcome => outcome,
+        }
+    }
+
+    fn read(&mut self) -> Result<Reading> {
+        Ok(self.usage()?.reading)
+    }
+
+    fn save(&mut self, allotments: &Allotments) -> Result<()> {
+        self.containers.set_allotments(allotments);
+        if self.containers != self.saved {
+            self.directory.write_containers(&self.containers)?;
+            self.saved = self.containers.clone();
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn uncharged_memory_is_followed_both_ways_but_only_where_it_can_be_honest() {
+        let container = |inode, uncharged| {
+            let mut container = LimitedContainer::new(ContainerName::default(), Cgroup { path: "/".into(), inode });
+            (container.uncharged, container.grandfathered) = (uncharged, Mib::gib(10));
+            container
+        };
+        let mut containers = [container(1, Some(Mib(0))), container(2, Some(Mib::gib(6))), container(3, None)];
+        let found = [1, 2, 3].map(|inode| (ContainerId(inode), Mib::gib(2))).into();
+
+        assert_eq!(apply_uncharged(&mut containers, &found), [ContainerId(1), ContainerId(2)]);
+        let after = containers.map(|container| (container.uncharged, container.grandfathered));
+        assert_eq!(after, [(Some(Mib::gib(2)), Mib::gib(12)), (Some(Mib::gib(2)), Mib::gib(10)), (None, Mib::gib(10))]);
+    }
+}

@@ -1,0 +1,116 @@
+//! Finds the running containers of claims by the markers that CDI mounted in them. It needs no hook and no API server.
+
+use std::collections::HashSet;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use vramshare_enforce::share::MARKERS;
+use vramshare_enforce::{cgroup, files};
+
+use crate::config::Config;
+
+#[derive(Default)]
+pub struct RunningContainer {
+    pub pid: u32,
+    pub cgroup: PathBuf,
+    /// Claim UID and index.
+    pub shares: Vec<(String, usize)>,
+    pub mount_points: Vec<String>,
+    pub pod_uid: String,
+    pub name: String,
+}
+
+pub fn all(config: &Config) -> Result<Vec<RunningContainer>> {
+    let mut pids: Vec<u32> = files::names_in(Path::new("/proc"))?.iter().filter_map(|name| name.parse().ok()).collect();
+    pids.sort_unstable();
+    let mut seen = HashSet::new();
+    let mut containers = Vec::new();
+    for pid in pids {
+        let Some(cgroup) = container_of(pid) else { continue };
+        // The first process of each container speaks for it.
+        if seen.insert(cgroup) {
+            containers.extend(of_process(config, pid));
+        }
+    }
+    Ok(containers)
+}
+
+pub fn of_process(config: &Config, pid: u32) -> Option<RunningContainer> {
+    let device = config.run_dir.metadata().ok()?.dev();
+    let device = format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device));
+    let mountinfo = fs::read(format!("/proc/{pid}/mountinfo")).ok()?;
+    let container = parse(&String::from_utf8_lossy(&mountinfo), &device);
+    if container.shares.is_empty() {
+        return None;
+    }
+    Some(RunningContainer { pid, cgroup: container_of(pid)?, ..container })
+}
+
+fn container_of(pid: u32) -> Option<PathBuf> {
+    container_cgroup(&cgroup::path_of(pid).ok()?)
+}
+
+/// Runtimes name a container's cgroup after its 64-digit ID, and crun adds a level. Deeper levels are the container's own.
+fn container_cgroup(path: &Path) -> Option<PathBuf> {
+    let outermost = path.ancestors().filter(|ancestor| is_named_after_id(ancestor)).last()?;
+    let under_crun = outermost.join("container");
+    Some(if path.starts_with(&under_crun) { under_crun } else { outermost.into() })
+}
+
+fn is_named_after_id(cgroup: &Path) -> bool {
+    let name = cgroup.file_name().unwrap_or_default().as_encoded_bytes();
+    name.split(|byte| !byte.is_ascii_hexdigit()).any(|digits| digits.len() == 64)
+}
+
+/// `device` is that of our run directory. A pod's own volume at a marker's place is on another.
+fn parse(mountinfo: &str, device: &str) -> RunningContainer {
+    let mut container = RunningContainer::default();
+    for line in mountinfo.lines() {
+        let [_, _, source_device, source, target, ..] = line.split(' ').collect::<Vec<_>>()[..] else { continue };
+        container.mount_points.push(target.into());
+        if source_device == device && source.trim_end_matches("//deleted").ends_with("/mark") {
+            container.shares.extend(share_of_marker(target));
+        }
+        // The kubelet mounts each container's termination log from there.
+        if let [.., "pods", pod_uid, "containers", name, _] = source.split('/').collect::<Vec<_>>()[..] {
+            container.pod_uid = pod_uid.into();
+            container.name = name.into();
+        }
+    }
+    container
+}
+
+fn share_of_marker(mount_point: &str) -> Option<(String, usize)> {
+    let (claim, index) = mount_point.strip_prefix(MARKERS)?.strip_prefix('/')?.rsplit_once('.')?;
+    Some((claim.into(), index.parse().ok()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_containers_cgroup_is_found_under_each_runtime() {
+        let id = "ab".repeat(32);
+        for (container, below) in [
+            (format!("/k8s.io/{id}"), ""),
+            (format!("/kubepods.slice/kubepods-pod1.slice/cri-containerd-{id}.scope"), "init.scope"),
+            (format!("/kubepods.slice/crio-{id}.scope/container"), &format!("docker/{id}")),
+        ] {
+            assert_eq!(container_cgroup(&Path::new(&container).join(below)), Some(container.into()));
+        }
+        assert_eq!(container_cgroup(Path::new("/user.slice/session-1.scope")), None);
+    }
+
+    #[test]
+    fn only_our_own_mounts_count_as_markers() {
+        let mountinfo = "1 0 0:25 /vramshare/mark /opt/vramshare/shares/real.1 ro - tmpfs none rw
+2 0 8:1 /var/lib/kubelet/pods/p/volumes/x/mark /opt/vramshare/shares/forged.0 rw - ext4 /dev/sda1 rw
+3 0 8:1 /var/lib/kubelet/pods/p/containers/main/f00 /dev/termination-log rw - ext4 /dev/sda1 rw";
+        let container = parse(mountinfo, "0:25");
+        assert_eq!(container.shares, [("real".into(), 1)]);
+        assert_eq!([container.pod_uid, container.name], ["p", "main"]);
+    }
+}

@@ -1,0 +1,96 @@
+//! The files that the container runtime needs on the host. They outlive the daemon's pod.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rustix::fs::XattrFlags;
+use vramshare_enforce::files::{self, Durability};
+use vramshare_enforce::mechanism::{self, operations::HostFile};
+
+use crate::config::{Config, find_program};
+use crate::inputs::toolkit::TOOLKIT_HOOK;
+
+const HOOK: &str = "vramshare-hook";
+
+pub struct Installer {
+    /// It is named after its content, so a CDI file always runs the hook of the release that wrote it.
+    pub hook: PathBuf,
+    programs: Vec<Program>,
+    mechanism_files: Vec<HostFile>,
+    directories: [PathBuf; 2],
+}
+
+struct Program {
+    source: PathBuf,
+    path: PathBuf,
+}
+
+impl Installer {
+    pub fn new(config: &Config) -> Result<Self> {
+        let source = find_program(HOOK);
+        let source = source.with_context(|| format!("{HOOK} is neither beside this program nor on the PATH"))?;
+        Self::with_hook(config, source)
+    }
+
+    pub fn with_hook(config: &Config, source: PathBuf) -> Result<Self> {
+        let hook = config.bin_dir().join(format!("{HOOK}-{}", files::digest(&fs::read(&source)?)));
+        let mut programs = vec![Program { source, path: hook.clone() }];
+        // The toolkit may be absent where a spec file stands in for it, since that file names its own hooks.
+        if let Some(source) = find_program(TOOLKIT_HOOK) {
+            programs.push(Program { source, path: config.bin_dir().join(TOOLKIT_HOOK) });
+        }
+        let mechanism_files = mechanism::host_files(&config.plugin_dir());
+        Ok(Self { hook, programs, mechanism_files, directories: [config.bin_dir(), config.lib_dir()] })
+    }
+
+    /// The caller holds the node's lock, here and below.
+    pub fn install(&self) -> Result<()> {
+        for program in &self.programs {
+            write_if_different(&program.path, &fs::read(&program.source)?, 0o755)?;
+        }
+        for file in &self.mechanism_files {
+            write_if_different(&file.path, file.content, file.mode)?;
+        }
+        Ok(())
+    }
+
+    pub fn install_if_incomplete(&self) -> Result<()> {
+        if self.paths().all(|path| path.exists()) { Ok(()) } else { self.install() }
+    }
+
+    /// For when neither a claim nor another daemon can need them.
+    pub fn remove_other_releases(&self) -> Result<()> {
+        for directory in &self.directories {
+            for name in files::names_in(directory)? {
+                let path = directory.join(name);
+                if !self.paths().any(|own| *own == path) {
+                    files::remove(&path)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.programs.iter().map(|program| &program.path).chain(self.mechanism_files.iter().map(|file| &file.path))
+    }
+}
+
+fn write_if_different(path: &Path, content: &[u8], mode: u32) -> Result<()> {
+    if fs::read(path).ok().as_deref() != Some(content) {
+        files::replace(path, content, mode, Durability::OnDisk)?;
+    }
+    Ok(())
+}
+
+/// Under SELinux, lets containers read a path. Files that are made in a directory later inherit its label.
+///
+/// The loader ignores a preload file that it may not read, so without this a container would run without its limit.
+pub fn open_to_containers(config: &Config, path: &Path) -> Result<()> {
+    if fs::read(config.mounted(Path::new("/sys/fs/selinux/enforce"))).is_ok() {
+        rustix::fs::setxattr(path, "security.selinux", b"system_u:object_r:container_file_t:s0", XattrFlags::empty())
+            .with_context(|| format!("cannot give {} the SELinux type container_file_t", path.display()))?;
+    }
+    Ok(())
+}

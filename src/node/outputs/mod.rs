@@ -1,0 +1,11 @@
+//! What the daemon makes of its inputs and its claims, on the node and in the API server.
+
+mod announce;
+pub mod cdi_specs;
+pub mod install;
+pub mod metrics;
+pub mod node_files;
+pub mod publish;
+mod slice;
+pub mod status;
+pub mod usage;
