@@ -104,7 +104,7 @@ impl Accounts {
     }
 
     /// Turns a reservation into memory of the size that the driver really granted.
-    pub fn settle(&mut self, fd: c_int, reservation: Reservation, name: Name, parent: Handle, bytes: u64) {
+    pub fn commit(&mut self, fd: c_int, reservation: Reservation, name: Name, parent: Handle, bytes: u64) {
         // If another thread has freed the parent meanwhile, the memory went with it.
         let held = self
             .objects

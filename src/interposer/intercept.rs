@@ -98,7 +98,7 @@ fn allocate(
     let result = forward();
     with_accounts(|accounts| {
         if result.is_ok() && request.has_succeeded() {
-            accounts.settle(fd, reservation, request.name(), request.parent, granted());
+            accounts.commit(fd, reservation, request.name(), request.parent, granted());
         } else {
             accounts.cancel(reservation);
         }
