@@ -88,6 +88,7 @@ impl Accounts {
         self.objects.add_child(name, device, None, self.shares.releaser(fd));
     }
 
+    #[inline(always)]
     pub fn reserve(&mut self, fd: c_int, name: Name, parent: Handle, bytes: u64) -> Option<Reservation> {
         self.objects.prepare_for(name);
         let Some(gpu) = self.objects.gpu_of(name.sibling(parent)) else {
@@ -104,6 +105,7 @@ impl Accounts {
     }
 
     /// Turns a reservation into memory of the size that the driver really granted.
+    #[inline(always)]
     pub fn commit(&mut self, fd: c_int, reservation: Reservation, name: Name, parent: Handle, bytes: u64) {
         // If another thread has freed the parent meanwhile, the memory went with it.
         let held = self
@@ -115,18 +117,23 @@ impl Accounts {
         }
     }
 
-    pub fn duplicate(&mut self, fd: c_int, name: Name, parent: Handle, source: Name) {
-        if self.objects.duplicate(name, parent, source, self.shares.releaser(fd)).is_none() {
-            let size = || rm::size_of_video_memory(fd, name);
-            self.keep(fd, name, parent, |exports| exports.keep_duplicate(fd, name, source, size));
-        }
+    /// False if the memory does not fit the limit.
+    pub fn duplicate(&mut self, fd: c_int, name: Name, parent: Handle, source: Name) -> bool {
+        let size = || rm::size_of_video_memory(fd, name);
+        self.objects.duplicate(name, parent, source, self.shares.releaser(fd)).is_some()
+            || self.keep(fd, name, parent, |exports| exports.keep_duplicate(fd, name, source, size)).is_some()
+            // A duplicate within the process brings nothing new into the container.
+            || self.clients.get(source.client.into()).is_some()
+            || self.adopt(fd, name, parent)
     }
 
-    pub fn import(&mut self, fd: c_int, client: Handle, batch: Batch) {
-        for (place, handle) in batch.objects() {
+    /// False if some of the memory does not fit the limit.
+    pub fn import(&mut self, fd: c_int, client: Handle, batch: Batch) -> bool {
+        batch.imported().all(|(place, handle)| {
             let name = Name { client, handle };
-            self.keep(fd, name, batch.parent, |exports| exports.keep_import(fd, name, batch.fd, place));
-        }
+            self.keep(fd, name, batch.parent, |exports| exports.keep_import(fd, name, batch.fd, place)).is_some()
+                || self.adopt(fd, name, batch.parent)
+        })
     }
 
     /// Each object replaces what was in its place, and a handle of zero only empties that.
@@ -147,17 +154,23 @@ impl Accounts {
         }
     }
 
-    /// Records a handle of memory that is charged elsewhere. Without a lock it is another container's, which pays for it.
-    fn keep(
-        &mut self,
-        fd: c_int,
-        name: Name,
-        parent: Handle,
-        lock: impl FnOnce(&Exports) -> Option<u64>,
-    ) -> Option<()> {
-        let gpu = self.objects.gpu_of(name.sibling(parent))?;
-        let lock = lock(self.shares.exports(gpu)?)?;
-        self.objects.add_child(name, parent, Some(Memory::Kept { lock }), self.shares.releaser(fd))
+    /// Records a handle of memory that the container already pays for. `None` if no GPU's table gives a lock.
+    fn keep(&mut self, fd: c_int, name: Name, parent: Handle, lock: impl Fn(&Exports) -> Option<u64>) -> Option<()> {
+        let near = self.objects.gpu_of(name.sibling(parent))?;
+        // A handle under one GPU's device may be of a peer's memory.
+        let mut gpus = [near].into_iter().chain((0..MAX_GPUS as Gpu).filter(|&gpu| gpu != near));
+        let (gpu, lock) = gpus.find_map(|gpu| Some((gpu, lock(self.shares.exports(gpu)?)?)))?;
+        self.objects.add_child(name, parent, Some(Memory::Kept { lock }), self.shares.releaser(fd))?;
+        self.objects.set_gpu(name, gpu)
+    }
+
+    /// Charges video memory from outside as if this process had allocated it, since its owner may let go of it unseen.
+    /// False if it does not fit.
+    fn adopt(&mut self, fd: c_int, name: Name, parent: Handle) -> bool {
+        let Some(bytes) = rm::size_of_video_memory(fd, name) else { return true };
+        let Some(reservation) = self.reserve(fd, name, parent, bytes) else { return false };
+        self.commit(fd, reservation, name, parent, bytes);
+        true
     }
 
     pub fn free(&mut self, fd: c_int, name: Name, before: Moment) {

@@ -7,7 +7,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use crate::objects::Moment;
 use crate::process::with_accounts;
-use crate::rm::{self, Kind, Request};
+use crate::rm::{self, Handle, Kind, Request};
 use crate::sys::{self, Errno};
 use crate::text::explain_refusal;
 
@@ -116,12 +116,29 @@ fn record(fd: c_int, request: &Request, before: Moment) -> Option<()> {
             with_accounts(|accounts| accounts.add_device(fd, name, uuid))
         }
         Kind::Subdevice => with_accounts(|accounts| accounts.add_subdevice(fd, name, request.parent)),
-        Kind::Dup { source } => with_accounts(|accounts| accounts.duplicate(fd, name, request.parent, source)),
+        Kind::Dup { source } => {
+            let fits = with_accounts(|accounts| accounts.duplicate(fd, name, request.parent, source));
+            (fits != Some(true)).then(|| undo(fd, request, request.parent, [name.handle].into_iter()))
+        }
         Kind::Free => with_accounts(|accounts| accounts.free(fd, name, before)),
         Kind::Query(query) => with_accounts(|accounts| accounts.report(fd, name))?.map(|report| query.rewrite(report)),
         Kind::AddressSpace => with_accounts(|accounts| accounts.only_watches = false),
         Kind::Export(batch) => with_accounts(|accounts| accounts.export(name.client, batch)),
-        Kind::Import(batch) => with_accounts(|accounts| accounts.import(fd, name.client, batch)),
+        Kind::Import(batch) => {
+            let fits = with_accounts(|accounts| accounts.import(fd, name.client, batch));
+            (fits != Some(true)).then(|| undo(fd, request, batch.parent, batch.imported().map(|(_, handle)| handle)))
+        }
         Kind::Memory { .. } => None,
     }
+}
+
+/// Frees the handles that a request has made, and refuses it. Only a handle tells the size, so this cannot come first.
+#[cold]
+fn undo(fd: c_int, request: &Request, parent: Handle, handles: impl Iterator<Item = Handle>) {
+    for name in handles.map(|handle| request.name().sibling(handle)) {
+        let before = Moment::now();
+        rm::free(fd, name, parent);
+        with_accounts(|accounts| accounts.free(fd, name, before));
+    }
+    request.refuse();
 }

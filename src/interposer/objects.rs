@@ -40,7 +40,8 @@ struct Object {
 
 #[derive(Clone, Copy)]
 pub enum Memory {
-    /// This process allocated it. `id` is the same for all its duplicates here.
+    /// This process allocated it, or took it in from outside the container.
+    /// `id` is the same for all its duplicates here.
     Own { id: u64, bytes: u64 },
     /// It came by import, or as a duplicate of another process's handle, and this handle has a lock that keeps it charged.
     Kept { lock: u64 },
@@ -69,6 +70,10 @@ impl Objects {
 
     pub fn gpu_of(&mut self, name: Name) -> Option<Gpu> {
         self.by_name.get(name.key()).map(|object| object.gpu)
+    }
+
+    pub fn set_gpu(&mut self, name: Name, gpu: Gpu) -> Option<()> {
+        self.by_name.get(name.key()).map(|object| object.gpu = gpu)
     }
 
     pub fn memory_of(&mut self, name: Name) -> Option<(Gpu, Memory)> {

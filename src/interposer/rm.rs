@@ -112,6 +112,10 @@ impl Fields {
         (address != 0).then_some(Self(address))
     }
 
+    fn u8(self, offset: usize) -> Field<u8> {
+        Field((self.0 + offset) as *mut u8)
+    }
+
     fn u32(self, offset: usize) -> Field<u32> {
         Field((self.0 + offset) as *mut u32)
     }
@@ -155,6 +159,8 @@ pub struct Batch {
     /// The objects' device or parent.
     pub parent: Handle,
     handles: Fields,
+    /// A byte for each object, in which an import of several leaves zero for an empty place.
+    types: Option<Fields>,
     count: u16,
     first_place: u16,
 }
@@ -165,6 +171,12 @@ impl Batch {
         let object =
             move |at: u16| (u32::from(self.first_place) + u32::from(at), self.handles.u32(4 * usize::from(at)).get());
         (0..self.count).map(object)
+    }
+
+    /// The objects that an import has made. For an empty place the driver leaves whatever handle it was offered.
+    pub fn imported(self) -> impl Iterator<Item = (u32, Handle)> {
+        let is_made = move |at| self.types.is_none_or(|types| types.u8(at).get() != 0);
+        self.objects().enumerate().filter(move |(at, _)| is_made(*at)).map(|(_, object)| object)
     }
 }
 
@@ -258,6 +270,7 @@ fn command(control: Fields) -> Option<Kind> {
         fd: params.u32(fd).get() as c_int,
         parent: params.u32(parent).get(),
         handles: Fields(params.0 + handles),
+        types: None,
         count: count_and_place as u16,
         first_place: (count_and_place >> 16) as u16,
     };
@@ -267,7 +280,8 @@ fn command(control: Fields) -> Option<Kind> {
         EXPORT_OBJECT_TO_FD => params(24).map(|it| Kind::Export(batch(it, 16, 4, 12, 1))),
         IMPORT_OBJECT_FROM_FD => params(20).map(|it| Kind::Import(batch(it, 0, 12, 16, 1))),
         EXPORT_OBJECTS_TO_FD => params(2128).map(|it| Kind::Export(batch(it, 0, 4, 76, it.u32(2124).get()))),
-        IMPORT_OBJECTS_FROM_FD => params(652).map(|it| Kind::Import(batch(it, 0, 4, 8, it.u32(648).get()))),
+        IMPORT_OBJECTS_FROM_FD => params(652)
+            .map(|it| Kind::Import(Batch { types: Fields::at(it.0 + 520), ..batch(it, 0, 4, 8, it.u32(648).get()) })),
         _ => None,
     }
 }
@@ -354,6 +368,12 @@ pub fn size_of_video_memory(fd: c_int, object: Name) -> Option<u64> {
     ask_object(fd, object, GET_SURFACE_INFO, &mut [2, 0, address as u32, (address >> 32) as u32])
         .filter(|&status| status == OK && list[1] == VIDMEM)
         .map(|_| u64::from(list[3]) << 12)
+}
+
+pub fn free(fd: c_int, Name { client, handle }: Name, parent: Handle) {
+    let mut request = [client, parent, handle, OK];
+    // SAFETY: the request is as long as its number says, and holds no pointer.
+    let _ = unsafe { sys::ioctl(fd, FREE, &raw mut request as usize) };
 }
 
 /// In doubt, true.

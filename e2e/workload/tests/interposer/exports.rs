@@ -3,7 +3,7 @@
 use vramshare_interposer::layout::LEDGERS;
 
 use crate::container::{Container, MIB};
-use crate::program::{Library, Program, gpu_alloc};
+use crate::program::{Library, Program};
 
 crate::under_each_library!(
     exported_memory_stays_charged_until_its_descriptor_closes,
@@ -15,7 +15,7 @@ fn charged_mib() -> u64 {
     4096 - 256 - Program::start().ask("info").rsplit(' ').next().unwrap().parse::<u64>().unwrap()
 }
 
-fn export(program: &mut Program) -> String {
+pub fn export(program: &mut Program) -> String {
     program.ask("export").strip_prefix("exported ").unwrap().into()
 }
 
@@ -94,19 +94,6 @@ fn another_processs_duplicate_is_charged_once_whoever_lets_go_first() {
         third.expect("free -> freed");
         assert_eq!(charged_mib(), 0);
     }
-}
-
-#[test]
-fn memory_from_outside_the_container_is_not_charged_a_second_time() {
-    let _container = Container::with_limit(4096 * MIB);
-    let mut outsider = Program::from(gpu_alloc().arg("--bypass"));
-    outsider.expect("alloc 8Gi -> granted");
-    let (exported, name) = (export(&mut outsider), outsider.ask("name"));
-    Program::start().expect(&format!(
-        "import {exported} -> imported
-         dup {name} -> duplicated
-         alloc 3840Mi -> granted"
-    ));
 }
 
 /// The hook of release 0.1.0 makes no table.

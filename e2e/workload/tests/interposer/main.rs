@@ -2,6 +2,7 @@
 
 mod container;
 mod exports;
+mod foreign;
 mod gpu_check;
 mod lifetimes;
 mod limits;

@@ -11,28 +11,28 @@ use vramshare_interposer::layout::{LEDGERS, PROCESS_OVERHEAD};
 use crate::container::{Container, MIB};
 
 /// What is left of the limit after the overhead.
-const ROOM: u64 = 1024 * MIB;
-const DEVICE: Handle = 0xd;
+pub const ROOM: u64 = 1024 * MIB;
+pub const DEVICE: Handle = 0xd;
 const SUBDEVICE: Handle = 0x5d;
 
-fn set_up() -> (Container, Client) {
+pub fn set_up() -> (Container, Client) {
     let container = Container::with_limit(ROOM + PROCESS_OVERHEAD);
     let client = open(container.load_library());
     (container, client)
 }
 
-fn open(ioctl: Ioctl) -> Client {
+pub fn open(ioctl: Ioctl) -> Client {
     let client = Client::open(ioctl, 0).unwrap();
     client.subdevice(client.device(DEVICE, 0).unwrap(), SUBDEVICE).unwrap();
     client.address_space(DEVICE).unwrap();
     client
 }
 
-fn used(client: &Client) -> u64 {
+pub fn used(client: &Client) -> u64 {
     ROOM - client.sizes(SUBDEVICE, [FB_HEAP_FREE]).unwrap()[0]
 }
 
-fn heap_allocation(function: u32, bytes: u64, flags: u32, attr: u32) -> Heap {
+pub fn heap_allocation(function: u32, bytes: u64, flags: u32, attr: u32) -> Heap {
     let mut request = Heap { parent: DEVICE, function, ..Heap::default() };
     let allocation = request.as_allocation().unwrap();
     (*allocation.flags, *allocation.attr, *allocation.size) = (flags, attr, bytes);
