@@ -2,9 +2,9 @@
 
 use core::ffi::c_int;
 
-use crate::exports::Exports;
+use crate::exports::{self, Exports};
 use crate::objects::{Gpu, Memory, Moment, Objects, Release};
-use crate::rm::{self, Batch, Handle, MAX_GPUS, Name, Report, Uuid};
+use crate::rm::{self, Batch, DmaBufExport, Handle, MAX_GPUS, Name, Report, Uuid};
 use crate::share::Share;
 use crate::table::Table;
 use crate::text::explain_refusal;
@@ -150,6 +150,22 @@ impl Accounts {
             // An export that cannot be followed stays charged until this process ends.
             if let (None, Some((_, Memory::Own { id, .. }))) = (recorded, exported) {
                 self.objects.add_reference(id);
+            }
+        }
+    }
+
+    /// The memory stays charged from here on. A dma-buf has an inode of its own, so no lock tells us of its close.
+    #[cold]
+    pub fn export_to_dma_buf(&mut self, export: &DmaBufExport) {
+        for handle in export.handles() {
+            match self.objects.memory_of(Name { client: export.client, handle }) {
+                Some((_, Memory::Own { id, .. })) => _ = self.objects.add_reference(id),
+                Some((_, Memory::Kept { lock })) => {
+                    if let Some(&mut fd) = self.clients.get(export.client.into()) {
+                        exports::keep_until_closed(fd, lock);
+                    }
+                }
+                None => {}
             }
         }
     }

@@ -83,6 +83,11 @@ fn range_of(lock: u64) -> u64 {
     lock - lock % RANGE
 }
 
+/// Keeps the piece of `lock` charged until the open file of `fd` is closed. This needs no room in the table.
+pub fn keep_until_closed(fd: c_int, lock: u64) {
+    let _ = sys::lock_byte(fd, range_of(lock) + RANGE - 1, Lock::Shared);
+}
+
 impl Exports {
     pub fn open(path: Text, slot: usize) -> Option<Self> {
         let file = File::open(path.as_c_str(), Access::ReadWrite).ok()?;
@@ -198,8 +203,7 @@ impl Exports {
     /// Locks a byte of its own in a piece's range, and returns it.
     fn keep(&self, fd: c_int, name: u64, range: u64) -> Option<u64> {
         let Some((index, entry)) = self.claim() else {
-            // With the table full, the memory stays charged until the file is closed.
-            let _ = sys::lock_byte(fd, range + RANGE - 1, Lock::Shared);
+            keep_until_closed(fd, range);
             return None;
         };
         let lock = range + 1 + index as u64;

@@ -7,7 +7,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use crate::objects::Moment;
 use crate::process::with_accounts;
-use crate::rm::{self, Handle, Kind, Request};
+use crate::rm::{self, DmaBufExport, Handle, Kind, Request};
 use crate::sys::{self, Errno};
 use crate::text::explain_refusal;
 
@@ -52,7 +52,12 @@ unsafe fn handle(fd: c_int, number: u32, argument: usize) -> sys::Result<usize> 
     // SAFETY: the promise of whoever called `ioctl`.
     let forward = || unsafe { sys::ioctl(fd, number, argument) };
     if !rm::is_request(number) || !is_drivers(fd) {
-        return forward();
+        let result = forward()?;
+        // SAFETY: the same promise, for a call that has succeeded.
+        if let Some(export) = unsafe { DmaBufExport::decode(fd, number, argument) } {
+            with_accounts(|accounts| accounts.export_to_dma_buf(&export));
+        }
+        return Ok(result);
     }
     // SAFETY: the same promise, for a descriptor that is the driver's.
     let Some(request) = (unsafe { Request::decode(number, argument) }) else { return forward() };

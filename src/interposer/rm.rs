@@ -1,7 +1,7 @@
 //! The requests of the driver's resource manager (RM), by byte offset.
 //!
 //! The names in comments are those of NVIDIA's open-gpu-kernel-modules. Some structures differ in size between the
-//! branches in [`knows_branch`](crate::knows_branch), but no offset used here does.
+//! branches in [`knows_branch`](crate::knows_branch), but only [`DmaBufExport`] does in an offset used here.
 
 use core::ffi::c_int;
 
@@ -26,6 +26,9 @@ const DUP: u32 = 0xc01c_4634;
 const CONTROL: u32 = 0xc020_462a;
 /// `NVOS32_PARAMETERS`
 const HEAP: u32 = 0xc0b8_464a;
+/// `nv_ioctl_export_to_dma_buf_fd_t`. In the longer form, two bytes of options stand before the handles.
+const SHORT_EXPORT_TO_DMA_BUF: u32 = 0xca28_46d9;
+const EXPORT_TO_DMA_BUF: u32 = 0xca30_46d9;
 /// `nv_ioctl_xfer_t`, which wraps any of the others.
 const TRANSFER: u32 = 0xc010_46d3;
 
@@ -89,7 +92,7 @@ pub struct Field<T>(*mut T);
 
 impl<T: Copy + Ord> Field<T> {
     pub fn get(self) -> T {
-        // SAFETY: fields come only from `Request::decode`, whose caller vouches for them.
+        // SAFETY: fields come only from a `decode`, whose caller vouches for them.
         unsafe { self.0.read_unaligned() }
     }
 
@@ -207,13 +210,8 @@ impl Request {
     ///
     /// # Safety
     /// While the result lives, `argument` and the pointers in it must be null or what the driver expects for `number`.
-    pub unsafe fn decode(mut number: u32, argument: usize) -> Option<Self> {
-        let mut fields = Fields::at(argument)?;
-        if number == TRANSFER {
-            let (escape, size) = (fields.u32(0).get(), fields.u32(4).get());
-            number = (escape <= 0xff && size <= 0xff).then_some(0xc000_4600 | size << 16 | escape)?;
-            fields = fields.follow(8)?;
-        }
+    pub unsafe fn decode(number: u32, argument: usize) -> Option<Self> {
+        let (number, fields) = unwrap_transfer(number, argument)?;
         let (kind, handle, status) = match number {
             ALLOC => (class(fields)?, 8, 40),
             SHORT_ALLOC => (class(fields)?, 8, 28),
@@ -242,6 +240,54 @@ impl Request {
     pub fn refuse(&self) {
         self.status.set(NO_MEMORY);
     }
+}
+
+/// The handles that a dma-buf has duplicated inside the kernel.
+pub struct DmaBufExport {
+    pub client: Handle,
+    handles: Fields,
+    count: u32,
+}
+
+impl DmaBufExport {
+    /// `None` for any other request, or one that has failed.
+    ///
+    /// # Safety
+    /// As for [`Request::decode`], and the `ioctl` must have returned without an error.
+    pub unsafe fn decode(fd: c_int, number: u32, argument: usize) -> Option<Self> {
+        if !matches!(number, EXPORT_TO_DMA_BUF | SHORT_EXPORT_TO_DMA_BUF | TRANSFER) || !is_nvidia_device(fd) {
+            return None;
+        }
+        let (fields, handles, status) = match unwrap_transfer(number, argument)? {
+            (EXPORT_TO_DMA_BUF, fields) => (fields, 36, 2600),
+            (SHORT_EXPORT_TO_DMA_BUF, fields) => (fields, 32, 2592),
+            _ => return None,
+        };
+        let (client, count) = (fields.u32(4).get(), fields.u32(12).get());
+        (fields.u32(status).get() == OK).then_some(Self { client, handles: Fields(fields.0 + handles), count })
+    }
+
+    /// The driver has accepted the count, so it is within the array.
+    pub fn handles(&self) -> impl Iterator<Item = Handle> {
+        (0..self.count as usize).map(|at| self.handles.u32(4 * at).get())
+    }
+}
+
+/// Whether this is a GPU's own node or `/dev/nvidiactl`, which share a major number.
+fn is_nvidia_device(fd: c_int) -> bool {
+    let major = |number: u64| number >> 8;
+    Stat::of_descriptor(fd).is_ok_and(|stat| stat.character_device.map(major) == Some(major(CONTROL_DEVICE_NUMBER)))
+}
+
+/// The number and structure of a request, or of the one that it wraps.
+#[inline(always)]
+fn unwrap_transfer(number: u32, argument: usize) -> Option<(u32, Fields)> {
+    let fields = Fields::at(argument)?;
+    if number != TRANSFER {
+        return Some((number, fields));
+    }
+    let (escape, size) = (fields.u32(0).get(), fields.u32(4).get());
+    (escape <= 0xff && size <= 0x3fff).then_some(0xc000_4600 | size << 16 | escape).zip(fields.follow(8))
 }
 
 fn class(alloc: Fields) -> Option<Kind> {

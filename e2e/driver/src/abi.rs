@@ -121,6 +121,17 @@ layouts! {
     /// `nv_ioctl_xfer_t`, which wraps another request.
     Transfer: Request::ESCAPE = 211 { escape: u32, size: u32, argument: u64 }
 
+    /// `nv_ioctl_export_to_dma_buf_fd_t` of r595. A descriptor of -1 asks for a new dma-buf.
+    ExportDmaBuf: Request::ESCAPE = 217 {
+        fd: i32, client: Handle, capacity: u32, count: u32, index: u32, total_size: u64, mapping_type: u8,
+        allows_mmap: u8, handles: [Handle; 128], offsets: [u64; 128], sizes: [u64; 128], status: Status,
+    }
+    /// The same of r535 and r550.
+    ShortExportDmaBuf: Request::ESCAPE = 217 {
+        fd: i32, client: Handle, capacity: u32, count: u32, index: u32, total_size: u64, handles: [Handle; 128],
+        offsets: [u64; 128], sizes: [u64; 128], status: Status,
+    }
+
     /// `AllocSize`, up to the last field in use here.
     HeapAllocSize {
         owner: u32, handle: Handle, kind: u32, flags: u32, attr: u32, format: u32, compression: u32, zcull: u32,

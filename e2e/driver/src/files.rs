@@ -23,6 +23,7 @@ pub enum Device {
     /// By UUID.
     Gpu(String),
     Uvm,
+    DmaBuf,
 }
 
 /// `nv_file_private_t`. Closing the file drops all that it holds: `nvidia_ctl_close` in `nv.c`.
@@ -57,6 +58,13 @@ impl Files {
         lock(&file, libc::F_OFD_SETLK, self.last_id);
         let (exports, managed) = Default::default();
         self.open.insert(self.last_id, OpenFile { device, device_number, exports, export_metadata: [0; 64], managed });
+        Ok(file)
+    }
+
+    /// A real one has an inode of its own, so nothing may rely on how its locks appear through a device node.
+    pub fn create_dma_buf(&mut self, objects: Vec<Option<Object>>) -> io::Result<fs::File> {
+        let file = self.create(Device::DmaBuf, 0)?;
+        self.open.entry(self.last_id).and_modify(|file| file.exports = objects);
         Ok(file)
     }
 

@@ -13,6 +13,7 @@
 
 mod caller;
 mod controls;
+mod dma_buf;
 mod dmem;
 mod files;
 mod hardware;

@@ -7,6 +7,7 @@ use rustix::io::Errno;
 use sim_driver::abi::*;
 
 use crate::caller::{Buffer, Caller};
+use crate::dma_buf::NewFile;
 use crate::files::FileId;
 use crate::hardware;
 use crate::kernel::{Allocation, Kernel};
@@ -128,7 +129,16 @@ impl Objects {
 }
 
 impl Kernel {
-    pub fn rm_request(&mut self, caller: Caller, file: FileId, number: u32, argument: u64) -> Result<(), Errno> {
+    pub fn rm_request(
+        &mut self,
+        caller: Caller,
+        file: FileId,
+        number: u32,
+        argument: u64,
+    ) -> Result<Option<NewFile>, Errno> {
+        if number & 0xff == ExportDmaBuf::ESCAPE {
+            return self.export_dma_buf(caller, file, number, argument);
+        }
         let answered = caller.edit(argument, (number >> 16 & 0x3fff) as usize, |buffer| {
             if number != Transfer::NUMBER {
                 return self.dispatch(caller, file, number, buffer).map(|()| None);
@@ -139,7 +149,7 @@ impl Kernel {
             Some(Transfer { escape, size, argument }) => {
                 self.rm_request(caller, file, 3 << 30 | size << 16 | IOCTL_TYPE << 8 | escape, argument)
             }
-            None => Ok(()),
+            None => Ok(None),
         }
     }
 

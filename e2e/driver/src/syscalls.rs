@@ -14,6 +14,7 @@ use sim_driver::CONNECTION_PATH;
 use sim_driver::abi::IOCTL_TYPE;
 
 use crate::caller::Caller;
+use crate::dma_buf::NewFile;
 use crate::files::Device;
 use crate::procfs;
 use crate::server::Server;
@@ -33,6 +34,8 @@ enum Answer {
     Opened(OwnedFd),
     /// Success, with another file under the caller's descriptor.
     Replaced(i32, OwnedFd),
+    /// Success, with a new descriptor in the caller's request.
+    Gave(Caller, NewFile),
 }
 
 /// Returns when the last process under the filter has ended.
@@ -61,15 +64,16 @@ fn respond(listener: &OwnedFd, id: u64, answer: Result<Answer, Errno>) {
         let (srcfd, newfd_flags) = (file.as_raw_fd() as u32, libc::O_CLOEXEC as u32);
         let request = libc::seccomp_notif_addfd { id, flags: flags as u32, srcfd, newfd: at as u32, newfd_flags };
         // SAFETY: the request reads this structure.
-        unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &request) >= 0 }
+        unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &request) }
     };
     let mut response = libc::seccomp_notif_resp { id, val: 0, error: 0, flags: 0 };
     match answer {
         Ok(Answer::NotOurs) => response.flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32,
         Ok(Answer::Success) => {}
-        Ok(Answer::Opened(file)) if add(&file, libc::SECCOMP_ADDFD_FLAG_SEND, 0) => return,
+        Ok(Answer::Opened(file)) if add(&file, libc::SECCOMP_ADDFD_FLAG_SEND, 0) >= 0 => return,
         Ok(Answer::Opened(_)) => response.error = -libc::EMFILE,
-        Ok(Answer::Replaced(at, file)) => drop(add(&file, libc::SECCOMP_ADDFD_FLAG_SETFD, at)),
+        Ok(Answer::Replaced(at, file)) => _ = add(&file, libc::SECCOMP_ADDFD_FLAG_SETFD, at),
+        Ok(Answer::Gave(caller, new)) => _ = caller.write(new.address, &add(&new.file.into(), 0, 0).to_le_bytes()),
         Err(errno) => response.error = -errno.raw_os_error(),
     }
     // SAFETY: the request reads this structure.
@@ -168,7 +172,9 @@ fn ioctl(server: &Server, caller: Caller, fd: i32, number: u32, argument: u64) -
     if number >> 8 & 0xff != IOCTL_TYPE {
         return kernel.uvm_request(caller, file, number, argument).map(|()| Answer::Success).map_err(|_| Errno::INVAL);
     }
-    kernel.rm_request(caller, file, number, argument)?;
+    if let Some(new) = kernel.rm_request(caller, file, number, argument)? {
+        return Ok(Answer::Gave(caller, new));
+    }
     // An ordinary file is always readable, so a program that waits on one would spin.
     if number & 0xff == ALLOC_EVENT {
         return Ok(Answer::Replaced(fd, eventfd(0, EventfdFlags::empty())?));
