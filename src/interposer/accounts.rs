@@ -144,7 +144,9 @@ impl Accounts {
             let exported = self.objects.memory_of(name);
             let Some(gpu) = exported.map(|(gpu, _)| gpu).or(device) else { continue };
             let recorded = self.shares.exports(gpu).and_then(|exports| {
-                exports.empty_place(batch.fd, place);
+                if !batch.is_fresh {
+                    exports.empty_place(batch.fd, place);
+                }
                 exports.keep_export(batch.fd, place, name, exported?.1)
             });
             // An export that cannot be followed stays charged until this process ends.

@@ -11,6 +11,7 @@ use core::ffi::c_int;
 use core::sync::atomic::Ordering::SeqCst;
 use core::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
+use crate::held_locks;
 use crate::layout::{
     CONTROL_DEVICE, ENTRIES, ENTRIES_OFFSET, ENTRY_BYTES, EXPORTS_BYTES, RANGE, SLOTS, is_start_of_range,
 };
@@ -25,6 +26,9 @@ const CLAIMED: u64 = 1;
 const NO_PAYER: u64 = 0;
 /// A process has one client for each of NVIDIA's libraries that it uses.
 const CLIENTS_PER_PROCESS: usize = 8;
+/// Up to this many entries, every query looks for unused ones. Beyond, a process's queries pause between looks.
+const FEW_ENTRIES: usize = 128;
+const PAUSE_MILLISECONDS: u64 = 1000;
 
 #[repr(C)]
 struct Content {
@@ -72,6 +76,8 @@ pub struct Exports {
     first_range: u64,
     clients_noted: usize,
     latest_client: Handle,
+    /// By [`sys::milliseconds`].
+    end_of_pause: u64,
 }
 
 /// No client has the handle zero.
@@ -93,7 +99,7 @@ impl Exports {
         let file = File::open(path.as_c_str(), Access::ReadWrite).ok()?;
         let (mapping, id) = file.map_whole(EXPORTS_BYTES, Access::ReadWrite)?;
         let first_range = (id.device.rotate_left(32) ^ id.inode).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 18;
-        Some(Self { path, mapping, slot, first_range, clients_noted: 0, latest_client: 0 })
+        Some(Self { path, mapping, slot, first_range, clients_noted: 0, latest_client: 0, end_of_pause: 0 })
     }
 
     /// The memory that is in no process's slot.
@@ -138,13 +144,23 @@ impl Exports {
     /// Drops the entries that no open file stands behind. A piece with a payer stays, since that may export it again.
     pub fn forget_unused(&self) -> Option<()> {
         self.entries().next()?;
-        let probe = open_probe()?;
+        // An open file without locks of its own sees all of them.
+        let probe = File::open(CONTROL_DEVICE, Access::ReadWrite).ok()?;
         for (lock, entry) in self.entries().filter(|(_, entry)| entry.payer.load(SeqCst) == NO_PAYER) {
             if !sys::is_locked_by_another(probe.fd(), lock, if is_start_of_range(lock) { RANGE } else { 1 }) {
                 entry.vacate(lock);
             }
         }
         Some(())
+    }
+
+    /// For queries, which programs repeat often: a look takes time in the square of the number of locks.
+    pub fn forget_unused_now_and_then(&mut self) {
+        let is_pausing = || sys::milliseconds().is_ok_and(|now| now < self.end_of_pause);
+        if self.entries().nth(FEW_ENTRIES).is_none() || !is_pausing() {
+            self.forget_unused();
+            self.end_of_pause = sys::milliseconds().map_or(0, |now| now + PAUSE_MILLISECONDS);
+        }
     }
 
     /// Notes that the open file of `fd` holds this process's memory `name` in one of its places.
@@ -195,7 +211,7 @@ impl Exports {
 
     pub fn let_go(&self, fd: c_int, lock: u64) {
         let _ = sys::lock_byte(fd, lock, Lock::Release);
-        if let Some(entry) = self.content().entries.get(((lock % RANGE) as usize).wrapping_sub(1)) {
+        if let Some(entry) = self.entry_of(lock) {
             entry.vacate(lock);
         }
     }
@@ -238,13 +254,18 @@ impl Exports {
         Some((index, entry))
     }
 
-    /// An open file does not see its own locks, so its lock is the one that only another file sees.
     fn lock_of_place(&self, fd: c_int, place: u32) -> Option<u64> {
-        let probe = open_probe()?;
-        let locks = self.entries().filter(|(_, entry)| entry.name.load(SeqCst) == name_of_place(place));
-        locks
-            .map(|(lock, _)| lock)
-            .find(|&lock| !sys::is_locked_by_another(fd, lock, 1) && sys::is_locked_by_another(probe.fd(), lock, 1))
+        let is_of_place = |&lock: &u64| {
+            let entry = self.entry_of(lock).filter(|entry| entry.lock.load(SeqCst) == lock);
+            entry.is_some_and(|entry| entry.name.load(SeqCst) == name_of_place(place))
+        };
+        // The program may have locks of its own, of any length.
+        held_locks::find_map(fd, |from, to| (from..=to).take(ENTRIES).find(is_of_place))
+    }
+
+    /// Where the entry of a lock is, if it has one.
+    fn entry_of(&self, lock: u64) -> Option<&Entry> {
+        self.content().entries.get(((lock % RANGE) as usize).wrapping_sub(1))
     }
 
     /// Two processes that duplicate one handle at once would make two entries. One that is stopped delays us by 50 ms.
@@ -297,9 +318,4 @@ impl Entry {
     fn vacate(&self, lock: u64) {
         let _ = self.lock.compare_exchange(lock, VACANT, SeqCst, SeqCst);
     }
-}
-
-/// An open file without locks of its own, which therefore sees all of them.
-fn open_probe() -> Option<File> {
-    File::open(CONTROL_DEVICE, Access::ReadWrite).ok()
 }

@@ -78,10 +78,20 @@ impl Ledger {
 
     /// What the container's live processes hold, and what they have left to others.
     #[cold]
-    pub fn used(&self) -> u64 {
+    fn used(&self) -> u64 {
         self.clear_dead_slots();
         if let Some(exports) = &self.exports {
             exports.forget_unused();
+        }
+        self.sum()
+    }
+
+    /// Like `used`, but among many exports it may still count one that was closed a moment ago.
+    #[cold]
+    pub fn used_lately(&mut self) -> u64 {
+        self.clear_dead_slots();
+        if let Some(exports) = &mut self.exports {
+            exports.forget_unused_now_and_then();
         }
         self.sum()
     }

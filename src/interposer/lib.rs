@@ -5,7 +5,7 @@
 //! accounts    one process's objects (objects, table) and its GPUs, behind a lock (process)
 //! share       one GPU's limit file and ledger
 //! ledger      what each of the container's processes holds
-//! exports     what descriptors and other processes keep alive
+//! exports     what descriptors and other processes keep alive (held_locks)
 //! ```
 //!
 //! The library runs inside every program of a container, so it has no constructor, thread or allocator, makes its own
@@ -14,6 +14,7 @@
 
 mod accounts;
 mod exports;
+mod held_locks;
 mod intercept;
 pub mod layout;
 mod ledger;

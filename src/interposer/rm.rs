@@ -161,6 +161,8 @@ pub struct Batch {
     pub fd: c_int,
     /// The objects' device or parent.
     pub parent: Handle,
+    /// Whether the driver takes only a file that holds nothing yet.
+    pub is_fresh: bool,
     handles: Fields,
     /// A byte for each object, in which an import of several leaves zero for an empty place.
     types: Option<Fields>,
@@ -315,6 +317,7 @@ fn command(control: Fields) -> Option<Kind> {
     let batch = |params: Fields, fd: usize, parent: usize, handles: usize, count_and_place: u32| Batch {
         fd: params.u32(fd).get() as c_int,
         parent: params.u32(parent).get(),
+        is_fresh: false,
         handles: Fields(params.0 + handles),
         types: None,
         count: count_and_place as u16,
@@ -323,7 +326,7 @@ fn command(control: Fields) -> Option<Kind> {
     match control.u32(8).get() {
         FB_GET_INFO => control.follow(16).map(|params| Kind::Query(Query::List(params))),
         FB_GET_INFO_V2 => control.follow(16).map(|params| Kind::Query(Query::InlineList(params))),
-        EXPORT_OBJECT_TO_FD => params(24).map(|it| Kind::Export(batch(it, 16, 4, 12, 1))),
+        EXPORT_OBJECT_TO_FD => params(24).map(|it| Kind::Export(Batch { is_fresh: true, ..batch(it, 16, 4, 12, 1) })),
         IMPORT_OBJECT_FROM_FD => params(20).map(|it| Kind::Import(batch(it, 0, 12, 16, 1))),
         EXPORT_OBJECTS_TO_FD => params(2128).map(|it| Kind::Export(batch(it, 0, 4, 76, it.u32(2124).get()))),
         IMPORT_OBJECTS_FROM_FD => params(652)

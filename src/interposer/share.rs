@@ -90,7 +90,7 @@ impl Share {
         let Some(quota) = self.quota() else { return (!self.is_unlimited).then_some(NOTHING_FREE) };
         let Some(ceiling) = quota.ceiling() else { return Some(NOTHING_FREE) };
         let bounds = quota.bounds.as_ref().and_then(|file| Bounds::decode(file.read())).unwrap_or_default();
-        let used = quota.ledger.used().saturating_add(if only_watches { 0 } else { quota.unpaid_overhead });
+        let used = quota.ledger.used_lately().saturating_add(if only_watches { 0 } else { quota.unpaid_overhead });
         Some(Report {
             // CUDA reads the total once, so a borrower's must not be the ceiling of that moment.
             total: ceiling.max(bounds.limit),

@@ -5,6 +5,7 @@ use core::ffi::{CStr, c_int};
 
 #[cfg(target_arch = "x86_64")]
 mod arch {
+    pub const READ: usize = 0;
     pub const WRITE: usize = 1;
     pub const CLOSE: usize = 3;
     pub const MMAP: usize = 9;
@@ -14,6 +15,7 @@ mod arch {
     pub const NANOSLEEP: usize = 35;
     pub const GETPID: usize = 39;
     pub const FCNTL: usize = 72;
+    pub const CLOCK_GETTIME: usize = 228;
     pub const OPENAT: usize = 257;
     pub const FSTATAT: usize = 262;
     #[cfg(shared_library)]
@@ -29,9 +31,11 @@ mod arch {
     pub const IOCTL: usize = 29;
     pub const OPENAT: usize = 56;
     pub const CLOSE: usize = 57;
+    pub const READ: usize = 63;
     pub const WRITE: usize = 64;
     pub const FSTATAT: usize = 79;
     pub const NANOSLEEP: usize = 101;
+    pub const CLOCK_GETTIME: usize = 113;
     pub const GETPID: usize = 172;
     pub const MUNMAP: usize = 215;
     pub const MMAP: usize = 222;
@@ -106,6 +110,15 @@ pub fn sleep_micros(micros: u16) {
     let time = [0, u64::from(micros) * 1000];
     // SAFETY: the kernel reads a `timespec`.
     let _ = unsafe { call(arch::NANOSLEEP, [&raw const time as usize]) };
+}
+
+/// Since some moment in the past.
+pub fn milliseconds() -> Result<u64> {
+    const CLOCK_MONOTONIC: usize = 1;
+    let mut time = [0_u64; 2];
+    // SAFETY: the kernel writes a `timespec`.
+    unsafe { call(arch::CLOCK_GETTIME, [CLOCK_MONOTONIC, &raw mut time as usize]) }?;
+    Ok(time[0] * 1000 + time[1] / 1_000_000)
 }
 
 pub fn process_id() -> usize {
@@ -199,6 +212,13 @@ impl File {
 
     pub fn stat(&self) -> Result<Stat> {
         Stat::of_descriptor(self.0)
+    }
+
+    /// Returns the part of the buffer that was filled.
+    pub fn read<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+        // SAFETY: the kernel writes at most the slice.
+        let length = unsafe { call(arch::READ, [self.0 as usize, buffer.as_mut_ptr() as usize, buffer.len()]) };
+        buffer.get(..length.ok()?)
     }
 
     pub fn fd(&self) -> c_int {

@@ -12,6 +12,7 @@ pub const INVALID_CLIENT: Status = 0x23;
 pub const INVALID_OBJECT_HANDLE: Status = 0x33;
 pub const NO_MEMORY: Status = 0x51;
 pub const NOT_SUPPORTED: Status = 0x56;
+pub const STATE_IN_USE: Status = 0x63;
 /// `NV_ERR_RESOURCE_ACCOUNTING_HARD_LIMIT_EXCEEDED`, from r615.
 pub const HARD_LIMIT_EXCEEDED: Status = 0x8d;
 pub const GENERIC_ERROR: Status = 0xffff;

@@ -46,7 +46,12 @@ impl Kernel {
 
             ExportOne::CODE => params.edit(|params: &mut ExportOne| {
                 let exported = self.objects.get(client, params.object)?.clone();
-                self.control_file(caller, params.fd)?.exports = vec![Some(exported)];
+                let file = self.control_file(caller, params.fd)?;
+                // `_initializeExportObjectFd` takes a file only once.
+                if !file.exports.is_empty() {
+                    return Err(STATE_IN_USE);
+                }
+                file.exports = vec![Some(exported)];
                 Ok(())
             })?,
             ExportMany::CODE => params.edit(|params| self.export_many(caller, client, params))?,

@@ -1,6 +1,7 @@
 //! The built `libvramshare.so` between programs and the simulated driver. These tests need root.
 
 mod container;
+mod cost;
 mod dma_buf;
 mod exports;
 mod foreign;

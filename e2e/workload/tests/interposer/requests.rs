@@ -103,6 +103,22 @@ fn each_place_of_an_exported_file_keeps_its_own_memory() {
 }
 
 #[test]
+fn a_single_export_keeps_its_memory_and_is_never_replaced() {
+    let (_container, client) = set_up();
+    let file = open_device("ctl").unwrap();
+    for (size, outcome) in [(1, Ok(())), (10, Err(STATE_IN_USE))] {
+        let object = client.memory(DEVICE, 0, size * MIB).unwrap();
+        let mut params = ExportOne { device: DEVICE, object, fd: file.as_raw_fd(), ..ExportOne::default() };
+        // SAFETY: the parameters hold no pointer.
+        assert_eq!(unsafe { client.control(client.handle, &mut params) }, outcome);
+        client.free(object).unwrap();
+        assert_eq!(used(&client), MIB);
+    }
+    drop(file);
+    assert_eq!(used(&client), 0);
+}
+
+#[test]
 fn a_handle_that_is_used_again_is_not_taken_for_its_exported_forerunner() {
     let (_container, client) = set_up();
     let files = [1, 10].map(|size| {
