@@ -2,15 +2,14 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use http::{Request, header};
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Client, Config};
+use kube::Client;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::cli::Connection;
+use crate::connection::Connection;
 
 pub const CORE: &str = "/api/v1";
 pub const DRA: &str = "/apis/resource.k8s.io/v1";
@@ -69,7 +68,7 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn connect(connection: &Connection) -> Result<Self> {
-        let mut config = configuration(connection).await.map_err(|error| anyhow::anyhow!("{error}"))?;
+        let mut config = connection.config().await.map_err(|error| anyhow::anyhow!("{error}"))?;
         if let Some(user) = &connection.user {
             config.auth_info.impersonate = Some(user.clone());
             config.auth_info.impersonate_groups = Some(connection.groups.clone());
@@ -159,17 +158,4 @@ pub fn decode<T: DeserializeOwned>(text: &str) -> Answer<T> {
 /// The query that selects the objects of one node, or else all.
 pub fn on_node(field: &str, node: Option<&str>) -> String {
     node.map(|node| format!("fieldSelector={field}={node}")).unwrap_or_default()
-}
-
-pub fn kubeconfig(connection: &Connection) -> Result<Kubeconfig> {
-    Ok(connection.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from)?)
-}
-
-async fn configuration(connection: &Connection) -> Result<Config> {
-    let options = KubeConfigOptions { context: connection.context.clone(), ..Default::default() };
-    match kubeconfig(connection) {
-        Ok(file) => Ok(Config::from_custom_kubeconfig(file, &options).await?),
-        Err(error) if connection.kubeconfig.is_some() || connection.context.is_some() => Err(error),
-        Err(error) => Config::incluster().context(error),
-    }
 }

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use clap::{Arg, Command, CommandFactory, FromArgMatches};
 
-use crate::cli::{Cli, Connection};
-use crate::cluster::{self, CORE, Cluster};
+use crate::cli::Cli;
+use crate::cluster::{CORE, Cluster, DRA};
+use crate::connection::Connection;
 use crate::terminal::clean;
 
 const NAME_FOR_KUBECTL: &str = "kubectl_complete-vram";
@@ -95,13 +96,13 @@ async fn look_up(id: &str, before: &[String]) -> Option<Vec<String>> {
     let line = Cli::command().ignore_errors(true).no_binary_name(true).try_get_matches_from(finished).ok()?;
     let connection = Connection { request_timeout: PATIENCE, ..Connection::from_arg_matches(&line).ok()? };
     if id == "context" {
-        return Some(cluster::kubeconfig(&connection).ok()?.contexts.into_iter().map(|it| it.name).collect());
+        return Some(connection.read_kubeconfig().ok()?.contexts.into_iter().map(|it| it.name).collect());
     }
     let cluster = Cluster::connect(&connection).await.ok()?;
     let path = match id {
         "pod" => cluster.namespaced(CORE, "pods"),
         "namespace" | "node" => format!("{CORE}/{id}s"),
-        "class" => format!("{}/deviceclasses", cluster::DRA),
+        "class" => format!("{DRA}/deviceclasses"),
         _ => return None,
     };
     cluster.names(&path, "").await.ok()

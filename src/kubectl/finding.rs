@@ -2,7 +2,9 @@
 
 use serde::Serialize;
 
-use crate::terminal::{self, BOLD, CYAN, Cell, DIM, GREEN, PLAIN, RED, WIDTH, YELLOW};
+use crate::table::{self, Cell};
+use crate::terminal::{BOLD, CYAN, DIM, GREEN, PLAIN, RED, WIDTH, YELLOW};
+use crate::text;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -56,14 +58,14 @@ pub fn render(findings: &[Finding], is_wide: bool) -> String {
     let width = WIDTH - "unknown".len() - topic_width - 4;
     let mut rows = Vec::new();
     for Finding { level, topic, nodes, message, fix } in findings {
-        let names = if is_wide { nodes.join(", ") } else { terminal::some_of(nodes) };
+        let names = if is_wide { nodes.join(", ") } else { text::some_of(nodes) };
         let message = if nodes.is_empty() { message.clone() } else { format!("{names}: {message}") };
         let mut lead = [level.label(), Cell::new(BOLD, topic)];
         let mut add = |text| rows.push(std::mem::take(&mut lead).into_iter().chain([text]).collect());
-        terminal::wrap(&message, width).iter().for_each(|line| add(Cell::new(PLAIN, line)));
-        for (index, line) in fix.iter().flat_map(|fix| terminal::wrap(fix, width - "fix: ".len())).enumerate() {
+        text::wrap(&message, width).iter().for_each(|line| add(Cell::new(PLAIN, line)));
+        for (index, line) in fix.iter().flat_map(|fix| text::wrap(fix, width - "fix: ".len())).enumerate() {
             add(Cell::new(CYAN, if index == 0 { "fix: " } else { "     " }).and(PLAIN, &line));
         }
     }
-    terminal::table(&rows, 0..0)
+    table::render(&rows, 0..0)
 }

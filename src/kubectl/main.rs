@@ -4,17 +4,22 @@ mod claims;
 mod cli;
 mod cluster;
 mod complete;
+mod connection;
 mod daemons;
 mod doctor;
 mod explain;
 mod finding;
 mod gpus;
+mod output;
+mod parsers;
+mod table;
 mod template;
 mod terminal;
+mod text;
 mod top;
 mod verify;
 
-use std::io::{self, Write};
+use std::io;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -37,7 +42,7 @@ async fn main() -> ExitCode {
 }
 
 fn complain(error: &anyhow::Error, code: ExitCode) -> ExitCode {
-    let _ = writeln!(io::stderr(), "error: {}", terminal::clean(&format!("{error:#}")));
+    let _ = terminal::print_error(error);
     code
 }
 

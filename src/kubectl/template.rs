@@ -5,15 +5,16 @@ use serde_json::{Value, json};
 use vramshare_api::parameters::GpuMemory;
 use vramshare_api::{DRIVER, MEMORY, Mib};
 
-use crate::cli::{self, Output};
+use crate::output::{self, Output};
+use crate::parsers;
 use crate::terminal;
 
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(after_help = "Example:\n  kubectl vram template --limit 8Gi small-gpu | kubectl apply -f -")]
-pub struct Options {
+pub struct TemplateOptions {
     /// The name by which pods refer to it, in resourceClaimTemplateName
-    #[arg(value_parser = cli::name)]
+    #[arg(value_parser = parsers::name)]
     name: String,
     /// Memory to reserve on each GPU [default: the limit, or else the whole GPU]
     #[arg(long, value_name = "SIZE", value_parser = Mib::parse_positive, allow_hyphen_values = true)]
@@ -28,23 +29,23 @@ pub struct Options {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=32))]
     count: u8,
     /// The DeviceClass
-    #[arg(long, default_value = DRIVER, value_parser = cli::name)]
+    #[arg(long, default_value = DRIVER, value_parser = parsers::name)]
     class: String,
 }
 
-pub fn run(options: &Options, namespace: Option<&str>, output: Option<Output>) -> Result<()> {
+pub fn run(options: &TemplateOptions, namespace: Option<&str>, output: Option<Output>) -> Result<()> {
     let output = output.filter(|output| *output == Output::Json).or(Some(Output::Yaml));
-    terminal::print(&terminal::format(output, &template(options, namespace)?, String::new)?)
+    terminal::print(&output::format(output, &template(options, namespace)?, String::new)?)
 }
 
 /// One without a name, for one GPU of the default class.
 pub fn with_limit(limit: Mib) -> Result<Value> {
     let (name, class) = (String::new(), DRIVER.into());
-    template(&Options { name, request: None, limit: Some(limit), consumers: 1, count: 1, class }, None)
+    template(&TemplateOptions { name, request: None, limit: Some(limit), consumers: 1, count: 1, class }, None)
 }
 
-fn template(options: &Options, namespace: Option<&str>) -> Result<Value> {
-    let &Options { request, limit, consumers, count, .. } = options;
+fn template(options: &TemplateOptions, namespace: Option<&str>) -> Result<Value> {
+    let &TemplateOptions { request, limit, consumers, count, .. } = options;
     let parameters = GpuMemory { request, limit, consumers }.to_json();
     GpuMemory::parse(&parameters)?;
     let reserved = request.or(limit);
@@ -78,11 +79,15 @@ mod tests {
     use clap::Parser;
 
     use super::*;
-    use crate::cli::{Cli, Command};
+
+    #[derive(Parser)]
+    struct CommandLine {
+        #[command(flatten)]
+        options: TemplateOptions,
+    }
 
     fn devices(flags: &str) -> Result<Value> {
-        let cli = Cli::try_parse_from(format!("kubectl-vram template t {flags}").split_whitespace())?;
-        let Command::Template(options) = cli.command else { unreachable!() };
+        let CommandLine { options } = CommandLine::try_parse_from(format!("template t {flags}").split_whitespace())?;
         Ok(template(&options, None)?["spec"]["spec"]["devices"].take())
     }
 

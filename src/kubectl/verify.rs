@@ -9,8 +9,9 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 use vramshare_api::Mib;
 
-use crate::cli::{self, Output};
 use crate::cluster::{CORE, Cluster, DRA};
+use crate::output::{self, Output};
+use crate::parsers;
 use crate::{daemons, explain, template, terminal};
 
 /// The exit code for what could not be run.
@@ -21,22 +22,22 @@ const TIME_TO_RUN: Duration = Duration::from_secs(70);
 
 #[derive(clap::Args)]
 #[group(skip)]
-pub struct Options {
+pub struct VerifyOptions {
     /// The node to try [default: any with room]
-    #[arg(long, value_parser = cli::name)]
+    #[arg(long, value_parser = parsers::name)]
     node: Option<String>,
     /// The claim's limit
     #[arg(long, value_name = "SIZE", default_value = "4Gi", value_parser = Mib::parse_positive, allow_hyphen_values = true)]
     limit: Mib,
     /// How long the pod may take to start
-    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = cli::timeout)]
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = parsers::timeout)]
     timeout: Duration,
 }
 
 /// Without `has_namespace` the pod runs beside the daemons, where their image can be pulled.
 pub async fn run(
     mut cluster: Cluster,
-    options: &Options,
+    options: &VerifyOptions,
     has_namespace: bool,
     output: Option<Output>,
 ) -> Result<ExitCode> {
@@ -128,5 +129,5 @@ fn print_report(log: &str, output: Option<Output>) -> Result<()> {
     let as_text = || log.lines().map(|line| terminal::clean(line) + "\n").collect();
     // What a library wrote to stderr may come before the report.
     let data = log.find("{\n").and_then(|start| serde_json::from_str::<Value>(&log[start..]).ok());
-    terminal::print(&terminal::format(output.filter(|_| data.is_some()), &data, as_text)?)
+    terminal::print(&output::format(output.filter(|_| data.is_some()), &data, as_text)?)
 }

@@ -11,10 +11,12 @@ use anyhow::{Result, ensure};
 use k8s_openapi::apimachinery::pkg::version::Info;
 use serde_json::json;
 
-use crate::cli::Output;
 use crate::cluster::{Cluster, Refusal};
 use crate::finding::{self, Finding, Level};
-use crate::terminal::{self, BOLD, Cell, count};
+use crate::output::{self, Output};
+use crate::table::Cell;
+use crate::terminal::{self, BOLD};
+use crate::text::count;
 use control_plane::Setup;
 use survey::Survey;
 
@@ -40,7 +42,7 @@ pub async fn run(cluster: &Cluster, only_node: Option<&str>, output: Option<Outp
         let summary = format!("{}, {}, {unknown} unknown.", count(failures, "failure"), count(warnings, "warning"));
         format!("{}\n{}\n", finding::render(&findings, output == Some(Output::Wide)), Cell::new(BOLD, &summary))
     };
-    terminal::print(&terminal::format(output, &json!({"findings": findings}), for_people)?)?;
+    terminal::print(&output::format(output, &json!({"findings": findings}), for_people)?)?;
     Ok(if failures > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 

@@ -10,7 +10,7 @@ use crate::cluster::{Answer, MAX_PROXIED_NODES};
 use crate::daemons::Daemon;
 use crate::finding::{Finding, Level};
 use crate::gpus::{Gpu, SliceSpec};
-use crate::terminal::count;
+use crate::text::count;
 
 const GKE_LABEL: &str = "cloud.google.com/gke-accelerator";
 /// The chart's default `gpuNodeLabels`.

@@ -6,7 +6,7 @@ use vramshare_api::Mib;
 
 use crate::finding::{Finding, Level};
 use crate::gpus::Gpu;
-use crate::terminal::count;
+use crate::text::count;
 
 pub const TOPIC: &str = "gpu";
 const ASK_THE_DOCTOR: &str = "`kubectl vram doctor` says why.";

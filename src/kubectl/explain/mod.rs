@@ -12,10 +12,11 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use crate::claims::Claim;
-use crate::cli::Output;
 use crate::cluster::{Answer, CORE, Cluster, DRA};
 use crate::finding::{self, Finding, Level};
-use crate::terminal::{self, BOLD, Cell};
+use crate::output::{self, Output};
+use crate::table::Cell;
+use crate::terminal::{self, BOLD};
 
 /// One pod, with its claims and Events.
 struct Case {
@@ -43,7 +44,7 @@ pub async fn run(cluster: &Cluster, name: &str, output: Option<Output>) -> Resul
     let summary = format!("Pod {namespace}/{name} {state}.");
     let data = json!({"namespace": namespace, "pod": name, "summary": summary, "findings": findings});
     let for_people = || format!("{}\n\n{}", Cell::new(BOLD, &summary), finding::render(&findings, true));
-    terminal::print(&terminal::format(output, &data, for_people)?)
+    terminal::print(&output::format(output, &data, for_people)?)
 }
 
 impl Case {

@@ -11,10 +11,11 @@ use anyhow::{Result, anyhow};
 use futures::future::join_all;
 use vramshare_api::report::NodeUsage;
 
-use crate::cli::{self, Output};
 use crate::cluster::{Cluster, MAX_PROXIED_NODES};
 use crate::gpus::Inventory;
-use crate::{daemons, terminal};
+use crate::output::{self, Output};
+use crate::parsers;
+use crate::{daemons, terminal, text};
 use report::Report;
 
 const REFRESH: Duration = Duration::from_secs(2);
@@ -22,22 +23,22 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
 #[group(skip)]
-pub struct Options {
+pub struct TopOptions {
     /// List the pods of all namespaces
     #[arg(short = 'A', long)]
     all_namespaces: bool,
     /// Show this node only
-    #[arg(long, value_parser = cli::name)]
+    #[arg(long, value_parser = parsers::name)]
     node: Option<String>,
     /// Refresh until interrupted
     #[arg(short, long)]
     watch: bool,
 }
 
-pub async fn run(cluster: &Cluster, options: &Options, output: Option<Output>) -> Result<()> {
+pub async fn run(cluster: &Cluster, options: &TopOptions, output: Option<Output>) -> Result<()> {
     let frame = async || {
         let report = gather(cluster, options).await?;
-        terminal::format(output, &report, || view::render(&report, output == Some(Output::Wide)))
+        output::format(output, &report, || view::render(&report, output == Some(Output::Wide)))
     };
     let mut start = Instant::now();
     let mut text = frame().await?;
@@ -66,7 +67,7 @@ pub async fn run(cluster: &Cluster, options: &Options, output: Option<Output>) -
     }
 }
 
-async fn gather(cluster: &Cluster, options: &Options) -> Result<Report> {
+async fn gather(cluster: &Cluster, options: &TopOptions) -> Result<Report> {
     let node = options.node.as_deref();
     let inventory = Inventory::load(cluster, node).await;
     let refusals = [inventory.gpus.as_ref().err(), inventory.claims.as_ref().err()];
@@ -112,5 +113,5 @@ async fn live_use(cluster: &Cluster, nodes: BTreeSet<String>) -> (HashMap<String
             }
         }
     }
-    (usages, first_reason.map(|reason| format!("for {}: {reason}", terminal::some_of(&silent))))
+    (usages, first_reason.map(|reason| format!("for {}: {reason}", text::some_of(&silent))))
 }

@@ -8,7 +8,7 @@ use vramshare_api::{Mib, Mode, device_uuid};
 
 use crate::claims::{Claim, Share};
 use crate::gpus::{Gpu, Inventory};
-use crate::terminal::count;
+use crate::text::count;
 
 #[derive(Serialize)]
 pub struct Report {

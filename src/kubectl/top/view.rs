@@ -3,7 +3,9 @@
 use vramshare_api::Mib;
 
 use super::report::{GpuReport, Holder, Report};
-use crate::terminal::{self, BOLD, CYAN, Cell, DIM, GREEN, PLAIN, WIDTH, YELLOW, shorten};
+use crate::table::{self, Cell};
+use crate::terminal::{BOLD, CYAN, DIM, GREEN, PLAIN, WIDTH, YELLOW};
+use crate::text::{self, shorten};
 
 const BAR_WIDTH: u64 = 24;
 /// What the other columns leave of a line.
@@ -25,9 +27,9 @@ pub fn render(report: &Report, is_wide: bool) -> String {
     if !rows.is_empty() && !report.notes.is_empty() {
         rows.push(Vec::new());
     }
-    let notes = report.notes.iter().flat_map(|note| terminal::wrap(note, WIDTH));
+    let notes = report.notes.iter().flat_map(|note| text::wrap(note, WIDTH));
     rows.extend(notes.map(|line| vec![Cell::new(DIM, &line)]));
-    terminal::table(&rows, 2..if is_wide { 8 } else { 6 })
+    table::render(&rows, 2..if is_wide { 8 } else { 6 })
 }
 
 fn header(is_wide: bool) -> Vec<Cell> {
@@ -83,7 +85,7 @@ fn holder_row(holder: &Holder, gpu: &GpuReport, with_namespace: bool, is_wide: b
 }
 
 fn remark(text: &str) -> impl Iterator<Item = Vec<Cell>> {
-    terminal::wrap(text, WIDTH - 4).into_iter().map(|line| vec![Cell::new(YELLOW, &format!("  ! {line}"))])
+    text::wrap(text, WIDTH - 4).into_iter().map(|line| vec![Cell::new(YELLOW, &format!("  ! {line}"))])
 }
 
 /// Any amount above zero fills at least one cell.
