@@ -54,7 +54,7 @@ struct DeviceStatus {
 }
 
 /// What a claim has of one GPU.
-pub struct Share<'a> {
+pub struct AllocatedDevice<'a> {
     pub result: &'a DeviceRequestAllocationResult,
     pub request: Option<Mib>,
     pub limit: Option<Mib>,
@@ -84,7 +84,7 @@ impl Claim {
         self.status.allocation.iter().flat_map(|it| &it.devices.results).filter(|result| result.driver == DRIVER)
     }
 
-    pub fn shares(&self) -> Vec<Share<'_>> {
+    pub fn allocated_devices(&self) -> Vec<AllocatedDevice<'_>> {
         let decoded = self.decoded();
         let allocated = decoded.as_ref().map(claim::allocated);
         let allocated = allocated.as_ref().map_err(|error| *error).and_then(Result::as_ref);
@@ -92,7 +92,7 @@ impl Claim {
             let written: Option<&Allocated> = allocated.ok().map(|all| &all[index]);
             // The node's word wins, since it has applied the policy's bounds.
             let applied = self.applied(result);
-            Share {
+            AllocatedDevice {
                 result,
                 request: applied.as_ref().map_or(reserved(result), |applied| applied.request),
                 limit: applied.as_ref().map_or(written.and_then(Allocated::limit), |applied| applied.limit),
@@ -164,11 +164,11 @@ pub mod tests {
         let too_deep = format!(r#""limit": {}{}"#, "[".repeat(500), "]".repeat(500));
         for (fields, problem) in [(r#""limit": "16GB""#, "16GB"), (&too_deep, "cannot be read")] {
             let claim = allocated("a", "bad", "8Gi", fields);
-            let share = &claim.shares()[0];
+            let share = &claim.allocated_devices()[0];
             assert_eq!(share.request, Some(Mib::gib(8)));
             assert!(share.problem.as_ref().unwrap().contains(problem));
         }
         let overflowed = allocated("a", "bad", "-9223372036854775808", r#""limit": "1Gi""#);
-        assert!(overflowed.shares()[0].problem.as_ref().unwrap().contains("not sane"));
+        assert!(overflowed.allocated_devices()[0].problem.as_ref().unwrap().contains("not sane"));
     }
 }

@@ -16,7 +16,7 @@ pub const DRA: &str = "/apis/resource.k8s.io/v1";
 /// How many nodes one command asks through the API server's proxy.
 pub const MAX_PROXIED_NODES: usize = 50;
 /// One dead node must not hold up the report on the others.
-const PROXY_PATIENCE: Duration = Duration::from_secs(5);
+const PROXY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub type Answer<T> = Result<T, Refusal>;
 
@@ -62,7 +62,7 @@ pub struct Metadata {
 pub struct Cluster {
     client: Client,
     server: String,
-    patience: Duration,
+    timeout: Duration,
     pub namespace: String,
 }
 
@@ -77,7 +77,7 @@ impl Cluster {
         config.default_retry = false;
         Ok(Self {
             server: config.cluster_url.to_string().trim_end_matches('/').into(),
-            patience: connection.request_timeout,
+            timeout: connection.request_timeout,
             namespace: connection.namespace.clone().unwrap_or_else(|| config.default_namespace.clone()),
             client: Client::try_from(config).map_err(|error| anyhow::anyhow!("cannot use the kubeconfig: {error}"))?,
         })
@@ -89,7 +89,7 @@ impl Cluster {
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Answer<T> {
-        decode(&self.send(Request::get(path), Vec::new(), self.patience).await?)
+        decode(&self.send(Request::get(path), Vec::new(), self.timeout).await?)
     }
 
     /// `query` holds any selectors.
@@ -114,16 +114,16 @@ impl Cluster {
 
     pub async fn create(&self, path: &str, object: &Value) -> Answer<Value> {
         let request = Request::post(path).header(header::CONTENT_TYPE, "application/json");
-        decode(&self.send(request, object.to_string().into(), self.patience).await?)
+        decode(&self.send(request, object.to_string().into(), self.timeout).await?)
     }
 
     pub async fn delete(&self, path: &str) -> Answer<()> {
-        self.send(Request::delete(path), Vec::new(), self.patience).await.map(drop)
+        self.send(Request::delete(path), Vec::new(), self.timeout).await.map(drop)
     }
 
     /// A page of a pod or a kubelet, through the API server's proxy.
     pub async fn page(&self, path: &str) -> Answer<String> {
-        self.send(Request::get(path), Vec::new(), self.patience.min(PROXY_PATIENCE)).await
+        self.send(Request::get(path), Vec::new(), self.timeout.min(PROXY_TIMEOUT)).await
     }
 
     /// Version 0 is served from the watch cache, in one piece and without a read of etcd.
@@ -133,20 +133,20 @@ impl Cluster {
             items: Option<Vec<T>>,
         }
         let request = Request::get(format!("{path}?resourceVersion=0&{query}")).header(header::ACCEPT, format);
-        let list: List<T> = decode(&self.send(request, Vec::new(), self.patience).await?)?;
+        let list: List<T> = decode(&self.send(request, Vec::new(), self.timeout).await?)?;
         Ok(list.items.unwrap_or_default())
     }
 
-    async fn send(&self, request: http::request::Builder, body: Vec<u8>, patience: Duration) -> Answer<String> {
+    async fn send(&self, request: http::request::Builder, body: Vec<u8>, timeout: Duration) -> Answer<String> {
         let unanswered = |message| Refusal { code: None, message };
         let request = request.body(body).map_err(|error| unanswered(error.to_string()))?;
-        match tokio::time::timeout(patience, self.client.request_text(request)).await {
+        match tokio::time::timeout(timeout, self.client.request_text(request)).await {
             Ok(Ok(text)) => Ok(text),
             Ok(Err(kube::Error::Api(status))) => Err(Refusal { code: Some(status.code), message: status.message }),
             Ok(Err(error)) => {
                 Err(unanswered(format!("cannot reach {}: {}", self.server, anyhow::Error::from(error).root_cause())))
             }
-            Err(_) => Err(unanswered(format!("no answer from {} within {patience:?}", self.server))),
+            Err(_) => Err(unanswered(format!("no answer from {} within {timeout:?}", self.server))),
         }
     }
 }

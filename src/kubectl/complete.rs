@@ -11,7 +11,7 @@ use crate::connection::Connection;
 use crate::terminal::clean;
 
 const NAME_FOR_KUBECTL: &str = "kubectl_complete-vram";
-const PATIENCE: Duration = Duration::from_secs(2);
+const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The script for the program under its own name.
 pub fn script(shell: clap_complete::Shell) -> String {
@@ -94,7 +94,7 @@ async fn look_up(id: &str, before: &[String]) -> Option<Vec<String>> {
     // A flag that still lacks its value would make the line unreadable.
     let finished = if id == "pod" { before } else { before.split_last()?.1 };
     let line = Cli::command().ignore_errors(true).no_binary_name(true).try_get_matches_from(finished).ok()?;
-    let connection = Connection { request_timeout: PATIENCE, ..Connection::from_arg_matches(&line).ok()? };
+    let connection = Connection { request_timeout: LOOK_UP_TIMEOUT, ..Connection::from_arg_matches(&line).ok()? };
     if id == "context" {
         return Some(connection.read_kubeconfig().ok()?.contexts.into_iter().map(|it| it.name).collect());
     }

@@ -8,22 +8,22 @@ use vramshare_api::report::{DAEMON_SELECTOR, HTTP_PORT_NAME, NodeUsage, USAGE_PA
 
 use crate::cluster::{self, Answer, CORE, Cluster, Refusal};
 
-pub struct Daemon(pub Pod);
+pub struct DaemonPod(pub Pod);
 
 /// By node.
-pub async fn list(cluster: &Cluster, node: Option<&str>) -> Answer<HashMap<String, Daemon>> {
+pub async fn list(cluster: &Cluster, node: Option<&str>) -> Answer<HashMap<String, DaemonPod>> {
     let query = format!("labelSelector={DAEMON_SELECTOR}&{}", cluster::on_node("spec.nodeName", node));
     let pods: Vec<Pod> = cluster.list(&format!("{CORE}/pods"), &query).await?;
     // Any tenant can put the label on a pod, but not give it the host's processes.
     let is_daemon = |pod: &Pod| pod.spec.as_ref().is_some_and(|spec| spec.host_pid == Some(true));
-    let mut daemons: Vec<Daemon> = pods.into_iter().filter(is_daemon).map(Daemon).collect();
+    let mut daemons: Vec<DaemonPod> = pods.into_iter().filter(is_daemon).map(DaemonPod).collect();
     // During an upgrade a node has two. The older one does the work until it leaves, and the last here wins.
     daemons
         .sort_by_key(|it| (it.0.metadata.deletion_timestamp.is_none(), std::cmp::Reverse(it.0.creation_timestamp())));
     Ok(daemons.into_iter().filter_map(|daemon| Some((daemon.0.spec.as_ref()?.node_name.clone()?, daemon))).collect())
 }
 
-impl Daemon {
+impl DaemonPod {
     pub fn is_ready(&self) -> bool {
         let mut conditions = self.0.status.iter().flat_map(|status| status.conditions.iter().flatten());
         conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")

@@ -12,7 +12,7 @@ use crate::claims::{self, Claim};
 use crate::cluster::{Answer, Cluster, DRA, Refusal};
 
 #[derive(Clone, Debug, Default)]
-pub struct Gpu {
+pub struct PublishedGpu {
     pub node: String,
     /// Its name in the slice.
     pub name: String,
@@ -30,7 +30,7 @@ pub struct Gpu {
     pub is_taken_whole: bool,
 }
 
-impl Gpu {
+impl PublishedGpu {
     pub fn free(&self) -> Option<Mib> {
         Some(if self.is_taken_whole { Mib(0) } else { self.size? - self.reserved })
     }
@@ -41,15 +41,15 @@ impl Gpu {
 }
 
 /// As much of the cluster's GPUs and claims as the user may see.
-pub struct Inventory {
+pub struct ClusterGpus {
     /// In the order of node and name. Their reservations are those of `claims`.
-    pub gpus: Answer<Vec<Gpu>>,
+    pub gpus: Answer<Vec<PublishedGpu>>,
     pub claims: Answer<Vec<Claim>>,
     /// Whether `claims` are those of all namespaces. If not, the reservations are too low.
     pub has_all_claims: bool,
 }
 
-impl Inventory {
+impl ClusterGpus {
     pub async fn load(cluster: &Cluster, node: Option<&str>) -> Self {
         let of_node = node.map(|node| format!(",spec.nodeName={node}")).unwrap_or_default();
         let claims = async {
@@ -67,7 +67,7 @@ impl Inventory {
     }
 }
 
-fn gpus(slices: Vec<Slice>, claims: &[Claim]) -> Vec<Gpu> {
+fn gpus(slices: Vec<Slice>, claims: &[Claim]) -> Vec<PublishedGpu> {
     let mut newest = HashMap::new();
     for ResourcePool { name, generation, .. } in slices.iter().map(|slice| &slice.spec.pool) {
         let known = newest.entry(name).or_insert(generation);
@@ -109,12 +109,12 @@ pub struct SliceSpec {
     pub node_name: Option<String>,
     pool: ResourcePool,
     #[serde(default)]
-    pub devices: Vec<Device>,
+    pub devices: Vec<SliceDevice>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Device {
+pub struct SliceDevice {
     name: String,
     attributes: Attributes,
     capacity: Capacities,
@@ -148,16 +148,16 @@ struct Capacity {
     value: String,
 }
 
-impl Device {
+impl SliceDevice {
     pub fn uuid(&self) -> Option<&str> {
         self.attributes.uuid.string.as_deref()
     }
 
-    fn to_gpu(&self, node: &str) -> Gpu {
+    fn to_gpu(&self, node: &str) -> PublishedGpu {
         let Attributes { r#type, product_name, enforcement, .. } = &self.attributes;
         let mode = |text: &str| -> Result<Mode, serde_json::Error> { Mode::deserialize(text.into_deserializer()) };
         let max_shares = self.capacity.shares.value.parse().ok().and_then(Quantity::count);
-        Gpu {
+        PublishedGpu {
             node: node.into(),
             name: self.name.clone(),
             product: product_name.string.clone(),
@@ -167,7 +167,7 @@ impl Device {
             is_shared: self.allow_multiple_allocations,
             max_shares: max_shares.unwrap_or(1),
             taints: self.taints.iter().filter(|it| it.effect != "None").map(|it| it.key.clone()).collect(),
-            ..Gpu::default()
+            ..PublishedGpu::default()
         }
     }
 }
@@ -180,10 +180,15 @@ pub mod tests {
     use crate::claims::tests::allocated;
 
     /// An 80Gi GPU called `gpu-0`, with one share.
-    pub fn h100(node: &str, reserved_gib: u64) -> Gpu {
+    pub fn h100(node: &str, reserved_gib: u64) -> PublishedGpu {
         let (size, reserved) = (Some(Mib::gib(80)), Mib::gib(reserved_gib));
-        let named = Gpu { node: node.into(), name: "gpu-0".into(), mode: Some(Mode::Cgroup), ..Gpu::default() };
-        Gpu { size, reserved, is_shared: true, shares: 1, max_shares: 48, ..named }
+        let named = PublishedGpu {
+            node: node.into(),
+            name: "gpu-0".into(),
+            mode: Some(Mode::Cgroup),
+            ..PublishedGpu::default()
+        };
+        PublishedGpu { size, reserved, is_shared: true, shares: 1, max_shares: 48, ..named }
     }
 
     #[test]

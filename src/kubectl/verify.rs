@@ -113,10 +113,10 @@ async fn wait_for_exit(cluster: &Cluster, name: &str, time_to_start: Duration) -
     loop {
         let pod: Pod = cluster.get(&path).await.map_err(|refusal| anyhow!(refusal.of("read the pod")))?;
         let state = pod.status.and_then(|status| status.container_statuses?.pop()?.state).unwrap_or_default();
-        let patience = if state.running.is_some() { time_to_start.saturating_add(TIME_TO_RUN) } else { time_to_start };
+        let timeout = if state.running.is_some() { time_to_start.saturating_add(TIME_TO_RUN) } else { time_to_start };
         match state.terminated {
             Some(ended) if ended.reason.as_deref() != Some("StartError") => return Ok(ended.exit_code),
-            None if start.elapsed() < patience => tokio::time::sleep(POLL).await,
+            None if start.elapsed() < timeout => tokio::time::sleep(POLL).await,
             _ => {
                 explain::run(cluster, name, None).await?;
                 bail!("the pod did not run to its end");

@@ -94,7 +94,7 @@ async fn mutating_version(cluster: &Cluster) -> Answer<Option<&'static str>> {
 
 pub fn check(version: &str, setup: &Setup, survey: &Survey) -> Vec<Finding> {
     let minor = numbers(version).map(|(_, minor)| minor);
-    let gpus = survey.inventory.gpus.as_deref().unwrap_or_default();
+    let gpus = survey.cluster_gpus.gpus.as_deref().unwrap_or_default();
     let has_several =
         gpus.chunk_by(|a, b| a.node == b.node).any(|all| all.len() > 1 && all.iter().any(|it| it.is_shared));
     let mut findings = vec![check_version(version, minor, has_several)];
@@ -105,7 +105,7 @@ pub fn check(version: &str, setup: &Setup, survey: &Survey) -> Vec<Finding> {
     }
     findings.extend(check_gates(setup));
     if minor < Some(GATES_ON_FROM) {
-        findings.push(check_scheduler(survey.inventory.claims.as_deref().unwrap_or_default()));
+        findings.push(check_scheduler(survey.cluster_gpus.claims.as_deref().unwrap_or_default()));
     }
     findings.push(check_installation(setup, !gpus.is_empty()));
     findings.push(check_reserving(setup));

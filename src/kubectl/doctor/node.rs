@@ -7,9 +7,9 @@ use vramshare_api::{Mode, TAINT, device_name, device_uuid};
 
 use super::control_plane::{SHARING_GATE, numbers};
 use crate::cluster::{Answer, MAX_PROXIED_NODES};
-use crate::daemons::Daemon;
+use crate::daemons::DaemonPod;
 use crate::finding::{Finding, Level};
-use crate::gpus::{Gpu, SliceSpec};
+use crate::gpus::{PublishedGpu, SliceSpec};
 use crate::text::count;
 
 const GKE_LABEL: &str = "cloud.google.com/gke-accelerator";
@@ -28,8 +28,8 @@ pub struct GpuNode<'a> {
     pub name: &'a str,
     pub node: &'a Node,
     pub is_installed: bool,
-    pub daemon: Option<Option<&'a Daemon>>,
-    pub gpus: Option<Vec<&'a Gpu>>,
+    pub daemon: Option<Option<&'a DaemonPod>>,
+    pub gpus: Option<Vec<&'a PublishedGpu>>,
     pub other_slices: Option<Vec<&'a SliceSpec>>,
     pub events: Vec<&'a Event>,
     pub pages: Pages,
@@ -62,7 +62,7 @@ impl GpuNode<'_> {
         findings
     }
 
-    fn published(&self) -> &[&Gpu] {
+    fn published(&self) -> &[&PublishedGpu] {
         self.gpus.as_deref().unwrap_or_default()
     }
 
@@ -124,11 +124,12 @@ impl GpuNode<'_> {
     }
 
     fn modes(&self) -> Vec<Finding> {
-        if self.gpus.as_ref().is_some_and(Vec::is_empty) && self.daemon.flatten().is_some_and(Daemon::is_ready) {
+        if self.gpus.as_ref().is_some_and(Vec::is_empty) && self.daemon.flatten().is_some_and(DaemonPod::is_ready) {
             let fix = "Check excludeGpus in the GpuSharingPolicy, and the node's Events for GpuUnavailable.";
             return vec![Level::Warn.of("gpus", "no GPU is published.").fix(fix)];
         }
-        let (instances, gpus): (Vec<&Gpu>, Vec<&Gpu>) = self.published().iter().partition(|gpu| gpu.is_mig);
+        let (instances, gpus): (Vec<&PublishedGpu>, Vec<&PublishedGpu>) =
+            self.published().iter().partition(|gpu| gpu.is_mig);
         let mut findings: Vec<Finding> = gpus.iter().map(|gpu| self.mode(gpu)).collect();
         if !instances.is_empty() {
             findings.push(Level::Ok.of("gpus", format!("{}, offered whole.", count(instances.len(), "MIG instance"))));
@@ -142,7 +143,7 @@ impl GpuNode<'_> {
         findings
     }
 
-    fn mode(&self, gpu: &Gpu) -> Finding {
+    fn mode(&self, gpu: &PublishedGpu) -> Finding {
         let mut usages = self.pages.usage.iter().flat_map(|usage| &usage.gpus);
         let reason = usages.find(|usage| device_name(&usage.uuid) == gpu.name).and_then(|it| it.mode_reason.as_deref());
         let announced = self.event(Reason::GpuNotShared, gpu).and_then(|message| Some(message.split_once(": ")?.1));
@@ -166,7 +167,7 @@ impl GpuNode<'_> {
     }
 
     /// The newest message about this GPU.
-    fn event(&self, reason: Reason, gpu: &Gpu) -> Option<&str> {
+    fn event(&self, reason: Reason, gpu: &PublishedGpu) -> Option<&str> {
         let (reason, uuid) = (Some(reason.to_string()), device_uuid(&gpu.name));
         let is_about = |event: &&&Event| event.reason == reason && event.message.iter().any(|it| it.starts_with(&uuid));
         self.events.iter().filter(is_about).max_by_key(|event| &event.event_time)?.message.as_deref()

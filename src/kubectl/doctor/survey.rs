@@ -9,14 +9,14 @@ use vramshare_api::DRIVER;
 use super::node::{GpuNode, Pages};
 use super::unseen;
 use crate::cluster::{self, Answer, CORE, Cluster, MAX_PROXIED_NODES};
-use crate::daemons::{self, Daemon};
+use crate::daemons::{self, DaemonPod};
 use crate::finding::Finding;
-use crate::gpus::{Inventory, Slice};
+use crate::gpus::{ClusterGpus, Slice};
 
 pub struct Survey {
     pub nodes: Answer<Vec<Node>>,
-    pub inventory: Inventory,
-    daemons: Answer<HashMap<String, Daemon>>,
+    pub cluster_gpus: ClusterGpus,
+    daemons: Answer<HashMap<String, DaemonPod>>,
     other_slices: Answer<Vec<Slice>>,
     events: Answer<Vec<Event>>,
 }
@@ -27,21 +27,21 @@ impl Survey {
         let others = format!("spec.driver!={DRIVER}");
         let events = format!("{CORE}/namespaces/default/events");
         let ours = format!("fieldSelector=involvedObject.kind=Node,reportingComponent={DRIVER}");
-        let (nodes, inventory, daemons, other_slices, events) = tokio::join!(
+        let (nodes, cluster_gpus, daemons, other_slices, events) = tokio::join!(
             cluster.list(&nodes, &of_name),
-            Inventory::load(cluster, node),
+            ClusterGpus::load(cluster, node),
             daemons::list(cluster, node),
             Slice::list(cluster, &others),
             cluster.list(&events, &ours),
         );
-        Self { nodes, inventory, daemons, other_slices, events }
+        Self { nodes, cluster_gpus, daemons, other_slices, events }
     }
 
     /// What could not be listed.
     pub fn gaps(&self) -> Vec<Finding> {
         let lists = [
             ("nodes", "list nodes", self.nodes.as_ref().err()),
-            ("gpus", "list ResourceSlices", self.inventory.gpus.as_ref().err()),
+            ("gpus", "list ResourceSlices", self.cluster_gpus.gpus.as_ref().err()),
             ("daemon", "list the daemons' pods", self.daemons.as_ref().err()),
         ];
         lists.into_iter().filter_map(|(topic, action, refusal)| Some(unseen(topic, action, refusal?))).collect()
@@ -57,14 +57,14 @@ impl Survey {
                 node,
                 is_installed: is_installed == Some(true),
                 daemon: self.daemons.as_ref().ok().map(|daemons| daemons.get(name)),
-                gpus: self.inventory.gpus.is_ok().then(Vec::new),
+                gpus: self.cluster_gpus.gpus.is_ok().then(Vec::new),
                 other_slices: self.other_slices.is_ok().then(Vec::new),
                 events: Vec::new(),
                 pages: Pages::default(),
             };
             by_name.insert(name, facts);
         }
-        for gpu in self.inventory.gpus.iter().flatten() {
+        for gpu in self.cluster_gpus.gpus.iter().flatten() {
             by_name.entry(&gpu.node).and_modify(|node| node.gpus.get_or_insert_default().push(gpu));
         }
         for slice in self.other_slices.iter().flatten() {
@@ -78,7 +78,7 @@ impl Survey {
 
         let mut nodes: Vec<GpuNode> = by_name.into_values().filter(|node| keep_all || node.has_gpus()).collect();
         // Only the first nodes are asked, so those in trouble come first.
-        nodes.sort_by_key(|node| node.daemon.flatten().is_none_or(Daemon::is_ready));
+        nodes.sort_by_key(|node| node.daemon.flatten().is_none_or(DaemonPod::is_ready));
         join_all(nodes.iter_mut().take(MAX_PROXIED_NODES).map(async |node| node.pages = pages(cluster, node).await))
             .await;
         nodes

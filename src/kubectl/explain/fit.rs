@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use vramshare_api::Mib;
 
 use crate::finding::{Finding, Level};
-use crate::gpus::Gpu;
+use crate::gpus::PublishedGpu;
 use crate::text::count;
 
 pub const TOPIC: &str = "gpu";
@@ -32,14 +32,14 @@ impl std::fmt::Display for Want {
 
 impl Want {
     /// The message goes on from "wants 40Gi; ". Without `has_totals` only what the slices show can be judged.
-    pub fn judge(self, gpus: &[&Gpu], has_totals: bool) -> Finding {
+    pub fn judge(self, gpus: &[&PublishedGpu], has_totals: bool) -> Finding {
         if let Some(obstacle) = self.obstacle_in_slices(gpus) {
             return obstacle;
         }
         if !has_totals {
             return Level::Unknown.of(TOPIC, "what is free is hidden, as you may not list all namespaces' claims.");
         }
-        let usable: Vec<&Gpu> = gpus.iter().copied().filter(|gpu| self.may_use(gpu)).collect();
+        let usable: Vec<&PublishedGpu> = gpus.iter().copied().filter(|gpu| self.may_use(gpu)).collect();
         let mut room: BTreeMap<&str, usize> = BTreeMap::new();
         for gpu in usable.iter().filter(|gpu| self.has_memory(gpu) && gpu.has_share_left()) {
             *room.entry(&gpu.node).or_default() += 1;
@@ -53,15 +53,15 @@ impl Want {
         }
     }
 
-    fn may_use(self, gpu: &Gpu) -> bool {
+    fn may_use(self, gpu: &PublishedGpu) -> bool {
         self.tolerates_taints || gpu.taints.is_empty()
     }
 
-    fn has_memory(self, gpu: &Gpu) -> bool {
+    fn has_memory(self, gpu: &PublishedGpu) -> bool {
         self.memory.map_or(gpu.shares == 0, |memory| gpu.free() >= Some(memory))
     }
 
-    fn obstacle_in_slices(self, gpus: &[&Gpu]) -> Option<Finding> {
+    fn obstacle_in_slices(self, gpus: &[&PublishedGpu]) -> Option<Finding> {
         let fail = |message: String, fix: &str| Some(Level::Fail.of(TOPIC, message).fix(fix));
         let Some(first) = gpus.first() else {
             return fail("no GPU is published on the nodes that it may use.".into(), ASK_THE_DOCTOR);
@@ -83,12 +83,12 @@ impl Want {
         }
     }
 
-    fn no_room(self, usable: &[&Gpu], all: &[&Gpu]) -> Finding {
+    fn no_room(self, usable: &[&PublishedGpu], all: &[&PublishedGpu]) -> Finding {
         const WAIT: &str = "wait for pods to end (see `kubectl vram top -A`)";
         let most_free = usable.iter().rev().filter(|gpu| gpu.has_share_left()).max_by_key(|gpu| gpu.free());
         let most_free = most_free.and_then(|gpu| Some((&gpu.node, gpu.free().filter(|free| *free > Mib(0))?)));
         let (mut message, fix) = match (usable.iter().find(|gpu| self.has_memory(gpu)), most_free) {
-            (Some(Gpu { node, shares, .. }), _) => (
+            (Some(PublishedGpu { node, shares, .. }), _) => (
                 format!("a GPU on {node} has the memory, but its shares are used up: {shares} taken."),
                 format!("Raise maxSharesPerGpu in the GpuSharingPolicy, or {WAIT}."),
             ),
@@ -112,8 +112,8 @@ mod tests {
 
     #[test]
     fn the_nearest_obstacle_is_named() {
-        let tainted = Gpu { taints: vec!["broken".into()], ..h100("t", 0) };
-        let whole = Gpu { size: None, is_shared: false, shares: 0, max_shares: 1, ..h100("w", 0) };
+        let tainted = PublishedGpu { taints: vec!["broken".into()], ..h100("t", 0) };
+        let whole = PublishedGpu { size: None, is_shared: false, shares: 0, max_shares: 1, ..h100("w", 0) };
         for (gib, count, gpus, expected) in [
             (Some(40), 1, vec![h100("a", 70), h100("b", 58)], "the most free on one GPU is 22Gi on b."),
             (Some(22), 1, vec![h100("a", 70), h100("b", 58)], "there is room on b."),
@@ -121,7 +121,7 @@ mod tests {
             (Some(22), 2, vec![h100("a", 8), h100("b", 8), h100("b", 8)], "there is room on b."),
             (Some(90), 1, vec![h100("a", 0)], "the largest GPU has 80Gi."),
             (Some(8), 1, vec![h100("a", 80)], "every GPU is fully reserved."),
-            (Some(8), 1, vec![Gpu { shares: 48, ..h100("a", 24) }], "shares are used up: 48 taken."),
+            (Some(8), 1, vec![PublishedGpu { shares: 48, ..h100("a", 24) }], "shares are used up: 48 taken."),
             (Some(8), 1, vec![], "no GPU is published on the nodes that it may use."),
             (Some(8), 1, vec![tainted.clone()], "on t with broken."),
             (Some(8), 1, vec![tainted, h100("a", 79)], "A GPU on t has the memory, but is tainted."),

@@ -19,7 +19,7 @@ use crate::table::Cell;
 use crate::terminal::{self, BOLD};
 
 /// One pod, with its claims and Events.
-struct Case {
+struct PodFacts {
     spec: PodSpec,
     status: PodStatus,
     claims: Vec<Claim>,
@@ -36,10 +36,10 @@ pub async fn run(cluster: &Cluster, name: &str, output: Option<Output>) -> Resul
         true => anyhow!("namespace {namespace} has no pod {name}"),
         false => refusal.into(),
     })?;
-    let case = Case::load(cluster, pod).await;
-    let (state, findings) = match &case.spec.node_name {
-        None => ("is pending".into(), pending::explain(cluster, &case).await),
-        Some(node) => (format!("{} on {node}", placed::state(&case)), placed::explain(&case)),
+    let pod = PodFacts::load(cluster, pod).await;
+    let (state, findings) = match &pod.spec.node_name {
+        None => ("is pending".into(), pending::explain(cluster, &pod).await),
+        Some(node) => (format!("{} on {node}", placed::state(&pod)), placed::explain(&pod)),
     };
     let summary = format!("Pod {namespace}/{name} {state}.");
     let data = json!({"namespace": namespace, "pod": name, "summary": summary, "findings": findings});
@@ -47,7 +47,7 @@ pub async fn run(cluster: &Cluster, name: &str, output: Option<Output>) -> Resul
     terminal::print(&output::format(output, &data, for_people)?)
 }
 
-impl Case {
+impl PodFacts {
     async fn load(cluster: &Cluster, pod: Pod) -> Self {
         let query = format!("fieldSelector=involvedObject.uid={}", pod.uid().unwrap_or_default());
         let (spec, status) = (pod.spec.unwrap_or_default(), pod.status.unwrap_or_default());
@@ -57,14 +57,14 @@ impl Case {
         let time = |it: &Event| it.last_timestamp.as_ref().map(|it| it.0).or(it.event_time.as_ref().map(|it| it.0));
         events.iter_mut().for_each(|events| events.sort_by_key(|event| std::cmp::Reverse(time(event))));
 
-        let mut case = Self { spec, status, claims: Vec::new(), claim_findings: Vec::new(), events };
+        let mut pod = Self { spec, status, claims: Vec::new(), claim_findings: Vec::new(), events };
         for claim in claims {
             match claim {
-                Ok(claim) => case.claims.push(claim),
-                Err(finding) => case.claim_findings.push(finding),
+                Ok(claim) => pod.claims.push(claim),
+                Err(finding) => pod.claim_findings.push(finding),
             }
         }
-        case
+        pod
     }
 
     /// The message of the newest Event with this reason.
@@ -74,23 +74,23 @@ impl Case {
     }
 }
 
-enum Source<'a> {
+enum ClaimSource<'a> {
     Claim(&'a str),
     /// No claim has been made from it yet.
     Template(&'a str),
 }
 
-fn sources<'a>(spec: &'a PodSpec, status: &'a PodStatus) -> Vec<Source<'a>> {
+fn sources<'a>(spec: &'a PodSpec, status: &'a PodStatus) -> Vec<ClaimSource<'a>> {
     let listed = spec.resource_claims.iter().flatten().filter_map(|entry| {
         let generated = status.resource_claim_statuses.iter().flatten().find(|it| it.name == entry.name);
         let name = entry.resource_claim_name.as_deref().or_else(|| generated?.resource_claim_name.as_deref());
-        name.map(Source::Claim).or(entry.resource_claim_template_name.as_deref().map(Source::Template))
+        name.map(ClaimSource::Claim).or(entry.resource_claim_template_name.as_deref().map(ClaimSource::Template))
     });
-    let extended = status.extended_resource_claim_status.iter().map(|it| Source::Claim(&it.resource_claim_name));
+    let extended = status.extended_resource_claim_status.iter().map(|it| ClaimSource::Claim(&it.resource_claim_name));
     listed.chain(extended).collect()
 }
 
-impl Source<'_> {
+impl ClaimSource<'_> {
     async fn fetch(self, cluster: &Cluster) -> Result<Claim, Finding> {
         let path = |resource, name| cluster.namespaced(DRA, &format!("{resource}/{name}"));
         let (kind, name, refusal, fix) = match self {

@@ -8,12 +8,12 @@ use vramshare_api::claim::{self, Request};
 use vramshare_api::quantity::Quantity;
 use vramshare_api::{DRIVER, Mib};
 
-use super::Case;
+use super::PodFacts;
 use super::fit::{TOPIC, Want};
 use crate::claims::Claim;
 use crate::cluster::{Answer, CORE, Cluster, DRA};
 use crate::finding::{Finding, Level};
-use crate::gpus::{Gpu, Inventory};
+use crate::gpus::{ClusterGpus, PublishedGpu};
 
 const MIG_CLASS: &str = "mig.vramshare.io";
 const EXTENDED_RESOURCE: &str = "nvidia.com/gpu";
@@ -22,32 +22,32 @@ const NO_DEVICES: &str = "cannot allocate all claims";
 
 /// What the pod's claims could be given.
 struct Supply {
-    inventory: Inventory,
+    cluster_gpus: ClusterGpus,
     classes: Answer<Vec<DeviceClass>>,
     /// The nodes that the pod may use, where that is known to be not all.
     nodes: Option<HashSet<String>>,
 }
 
-pub async fn explain(cluster: &Cluster, case: &Case) -> Vec<Finding> {
-    let mut findings = case.claim_findings.clone();
-    if let Some(message) = case.event("FailedResourceClaimCreation")
+pub async fn explain(cluster: &Cluster, pod: &PodFacts) -> Vec<Finding> {
+    let mut findings = pod.claim_findings.clone();
+    if let Some(message) = pod.event("FailedResourceClaimCreation")
         && findings.iter().any(|finding| finding.level == Level::Warn)
     {
         findings.push(Level::Fail.of("claim", message));
     }
-    let extended = extended_resource(case);
-    if extended.is_some() || !case.claims.iter().all(Claim::is_allocated) {
-        let supply = Supply::load(cluster, case).await;
-        let waiting = case.claims.iter().filter(|claim| !claim.is_allocated());
+    let extended = extended_resource(pod);
+    if extended.is_some() || !pod.claims.iter().all(Claim::is_allocated) {
+        let supply = Supply::load(cluster, pod).await;
+        let waiting = pod.claims.iter().filter(|claim| !claim.is_allocated());
         findings.extend(waiting.flat_map(|claim| supply.judge_claim(claim)));
         findings.extend(extended.map(|count| supply.judge_extended_resource(count)));
     }
-    for (claim, result) in case.claims.iter().filter_map(|claim| Some((claim, claim.results().next()?))) {
+    for (claim, result) in pod.claims.iter().filter_map(|claim| Some((claim, claim.results().next()?))) {
         let (name, node) = (&claim.metadata.name, &result.pool);
         findings.push(Level::Ok.of(TOPIC, format!("Claim {name} has its GPU, so the pod can run only on {node}.")));
     }
 
-    let condition = case.status.conditions.iter().flatten().find(|condition| condition.type_ == "PodScheduled");
+    let condition = pod.status.conditions.iter().flatten().find(|condition| condition.type_ == "PodScheduled");
     let said = condition.and_then(|condition| condition.message.as_deref()).map(without_preemption);
     let is_clear = findings.iter().all(|finding| matches!(finding.level, Level::Ok | Level::Note));
     let has_room = findings.iter().any(|finding| finding.level == Level::Ok);
@@ -74,26 +74,26 @@ fn without_preemption(message: &str) -> &str {
 }
 
 /// How many GPUs the containers ask for in the old way, while no claim stands for them.
-fn extended_resource(case: &Case) -> Option<usize> {
-    let limits = case.spec.containers.iter().filter_map(|container| container.resources.as_ref()?.limits.as_ref());
+fn extended_resource(pod: &PodFacts) -> Option<usize> {
+    let limits = pod.spec.containers.iter().filter_map(|container| container.resources.as_ref()?.limits.as_ref());
     let counts = limits.filter_map(|limits| limits.get(EXTENDED_RESOURCE)?.0.parse::<Quantity>().ok()?.count());
     let count = counts.fold(0, u64::saturating_add) as usize;
-    (count > 0 && case.status.extended_resource_claim_status.is_none()).then_some(count)
+    (count > 0 && pod.status.extended_resource_claim_status.is_none()).then_some(count)
 }
 
 impl Supply {
-    async fn load(cluster: &Cluster, case: &Case) -> Self {
-        let labels = case.spec.node_selector.iter().flatten().map(|(key, value)| format!("{key}={value}"));
+    async fn load(cluster: &Cluster, pod: &PodFacts) -> Self {
+        let labels = pod.spec.node_selector.iter().flatten().map(|(key, value)| format!("{key}={value}"));
         let labels = labels.collect::<Vec<_>>().join(",");
         let selected = async {
             let query = (!labels.is_empty()).then(|| format!("labelSelector={labels}"))?;
             cluster.names(&format!("{CORE}/nodes"), &query).await.ok().map(HashSet::from_iter)
         };
         let path = format!("{DRA}/deviceclasses");
-        let (inventory, classes, selected) =
-            tokio::join!(Inventory::load(cluster, None), cluster.list(&path, ""), selected);
-        let pinned = case.claims.iter().flat_map(Claim::results).next().map(|result| [result.pool.clone()].into());
-        Self { inventory, classes, nodes: pinned.or(selected) }
+        let (cluster_gpus, classes, selected) =
+            tokio::join!(ClusterGpus::load(cluster, None), cluster.list(&path, ""), selected);
+        let pinned = pod.claims.iter().flat_map(Claim::results).next().map(|result| [result.pool.clone()].into());
+        Self { cluster_gpus, classes, nodes: pinned.or(selected) }
     }
 
     fn judge_claim(&self, claim: &Claim) -> Vec<Finding> {
@@ -174,12 +174,12 @@ impl Supply {
     }
 
     fn judge_want(&self, want: Want, class: &str) -> Finding {
-        let is_candidate = |gpu: &&Gpu| {
+        let is_candidate = |gpu: &&PublishedGpu| {
             class != if gpu.is_mig { DRIVER } else { MIG_CLASS }
                 && self.nodes.as_ref().is_none_or(|nodes| nodes.contains(&gpu.node))
         };
-        let finding = match &self.inventory.gpus {
-            Ok(gpus) => want.judge(&Vec::from_iter(gpus.iter().filter(is_candidate)), self.inventory.has_all_claims),
+        let finding = match &self.cluster_gpus.gpus {
+            Ok(gpus) => want.judge(&Vec::from_iter(gpus.iter().filter(is_candidate)), self.cluster_gpus.has_all_claims),
             Err(refusal) => Level::Unknown
                 .of(TOPIC, format!("what is free is hidden: {}.", refusal.of("list ResourceSlices")))
                 .fix("An administrator who runs this command sees the figures."),

@@ -4,8 +4,8 @@ use k8s_openapi::api::core::v1::ContainerStatus;
 use vramshare_api::report::Reason;
 use vramshare_api::{Mode, device_uuid};
 
-use super::Case;
-use crate::claims::{Claim, Share};
+use super::PodFacts;
+use crate::claims::{AllocatedDevice, Claim};
 use crate::finding::{Finding, Level};
 
 /// How the hook's own words begin, within the runtime's.
@@ -14,12 +14,12 @@ const HOOK_PREFIX: &str = "stderr: vramshare: ";
 const CONTAINERD_SUFFIX: &str = ": unknown";
 const KILLED: i32 = 137;
 
-pub fn state(case: &Case) -> &'static str {
-    let containers = containers(case);
-    match case.status.phase.as_deref() {
+pub fn state(pod: &PodFacts) -> &'static str {
+    let containers = containers(pod);
+    match pod.status.phase.as_deref() {
         Some("Succeeded") => "has completed",
         _ if containers.iter().any(|container| start_error(container).is_some()) => "failed to start",
-        Some("Failed") if case.event(Reason::GpuMemoryExceeded).is_some() => "was stopped",
+        Some("Failed") if pod.event(Reason::GpuMemoryExceeded).is_some() => "was stopped",
         Some("Failed") => "has failed",
         Some("Running") if containers.iter().any(|container| is_down(container)) => "has a container down",
         Some("Running") => "is running",
@@ -27,13 +27,13 @@ pub fn state(case: &Case) -> &'static str {
     }
 }
 
-pub fn explain(case: &Case) -> Vec<Finding> {
-    let containers = containers(case);
-    let mut findings: Vec<Finding> = case.claims.iter().flat_map(holdings).collect();
-    let has_ended = matches!(case.status.phase.as_deref(), Some("Succeeded" | "Failed"));
+pub fn explain(pod: &PodFacts) -> Vec<Finding> {
+    let containers = containers(pod);
+    let mut findings: Vec<Finding> = pod.claims.iter().flat_map(holdings).collect();
+    let has_ended = matches!(pod.status.phase.as_deref(), Some("Succeeded" | "Failed"));
     // The claims of a pod that has ended are released, and those from templates are deleted.
     if !has_ended {
-        findings.extend(case.claim_findings.clone());
+        findings.extend(pod.claim_findings.clone());
     }
     if findings.is_empty() {
         let message = if has_ended { "It has ended, and holds no GPU." } else { "It has no claim on a vramshare GPU." };
@@ -41,20 +41,20 @@ pub fn explain(case: &Case) -> Vec<Finding> {
     }
 
     // Prepare comes before the sandbox, so an older failure means nothing once there is one.
-    let mut conditions = case.status.conditions.iter().flatten();
+    let mut conditions = pod.status.conditions.iter().flatten();
     let has_sandbox = conditions.any(|it| it.type_ == "PodReadyToStartContainers" && it.status == "True");
-    if let Some(message) = case.event("FailedPrepareDynamicResources").filter(|_| !has_sandbox && !has_ended) {
+    if let Some(message) = pod.event("FailedPrepareDynamicResources").filter(|_| !has_sandbox && !has_ended) {
         let fix = "The kubelet tries again about once a minute. If the message is about the node and not the claim, run \
                    `kubectl vram doctor`.";
         findings.push(Level::Fail.of("prepare", message).fix(fix));
     }
-    findings.extend(case.event(Reason::GpuMemoryExceeded).map(|message| advised(Level::Fail, "watchdog", message)));
+    findings.extend(pod.event(Reason::GpuMemoryExceeded).map(|message| advised(Level::Fail, "watchdog", message)));
     for reason in [Reason::WholeGpuReserved, Reason::RestartNeeded] {
-        findings.extend(case.event(reason).map(|message| Level::Warn.of("gpu", message)));
+        findings.extend(pod.event(reason).map(|message| Level::Warn.of("gpu", message)));
     }
-    findings.extend(containers.iter().filter_map(|container| trouble(case, container)));
+    findings.extend(containers.iter().filter_map(|container| trouble(pod, container)));
     findings.extend(containers.iter().find_map(|container| ill_health(container)));
-    if let Err(refusal) = &case.events {
+    if let Err(refusal) = &pod.events {
         let why = refusal.of("list Events");
         findings.push(Level::Unknown.of("events", format!("Prepare errors and watchdog stops are hidden: {why}.")));
     }
@@ -62,7 +62,7 @@ pub fn explain(case: &Case) -> Vec<Finding> {
 }
 
 fn holdings(claim: &Claim) -> Vec<Finding> {
-    let holding = |share: Share| {
+    let holding = |share: AllocatedDevice| {
         let (name, gpu) = (&claim.metadata.name, device_uuid(&share.result.device));
         if let Some(problem) = share.problem {
             return Level::Fail.of("claim", format!("Claim {name} is invalid: {problem}."));
@@ -79,10 +79,10 @@ fn holdings(claim: &Claim) -> Vec<Finding> {
         };
         level.of("gpu", format!("Claim {name} has {request} {gpu}, with {limit}{enforcement}."))
     };
-    claim.shares().into_iter().map(holding).collect()
+    claim.allocated_devices().into_iter().map(holding).collect()
 }
 
-fn trouble(case: &Case, container: &ContainerStatus) -> Option<Finding> {
+fn trouble(pod: &PodFacts, container: &ContainerStatus) -> Option<Finding> {
     let name = &container.name;
     if let Some(error) = start_error(container) {
         return Some(match error.split_once(HOOK_PREFIX) {
@@ -102,7 +102,7 @@ fn trouble(case: &Case, container: &ContainerStatus) -> Option<Finding> {
         let code = end.exit_code;
         let message = match (code, end.reason.as_deref()) {
             (_, Some("OOMKilled")) => format!("Container {name} ran out of the node's memory, not the GPU's."),
-            (KILLED, _) if case.event(Reason::GpuMemoryExceeded).is_some() => return None,
+            (KILLED, _) if pod.event(Reason::GpuMemoryExceeded).is_some() => return None,
             (KILLED, _) => format!("Container {name} was killed. No Event blames the watchdog, but Events expire."),
             _ => format!(
                 "Container {name} exited with code {code}. If its log says that CUDA is out of memory, raise the limit."
@@ -131,8 +131,8 @@ fn advised(level: Level, topic: &'static str, message: &str) -> Finding {
     }
 }
 
-fn containers(case: &Case) -> Vec<&ContainerStatus> {
-    [&case.status.init_container_statuses, &case.status.container_statuses].into_iter().flatten().flatten().collect()
+fn containers(pod: &PodFacts) -> Vec<&ContainerStatus> {
+    [&pod.status.init_container_statuses, &pod.status.container_statuses].into_iter().flatten().flatten().collect()
 }
 
 fn is_down(container: &ContainerStatus) -> bool {
@@ -164,9 +164,9 @@ mod tests {
     fn last_finding(state: Value, last_state: Value) -> String {
         let container = json!({"name": "main", "state": state, "lastState": last_state});
         let status = from_value(json!({"phase": "Running", "containerStatuses": [container]})).unwrap();
-        let case =
-            Case { spec: Default::default(), status, claims: vec![], claim_findings: vec![], events: Ok(vec![]) };
-        explain(&case).pop().unwrap().message
+        let pod =
+            PodFacts { spec: Default::default(), status, claims: vec![], claim_findings: vec![], events: Ok(vec![]) };
+        explain(&pod).pop().unwrap().message
     }
 
     #[test]

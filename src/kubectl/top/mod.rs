@@ -12,11 +12,11 @@ use futures::future::join_all;
 use vramshare_api::report::NodeUsage;
 
 use crate::cluster::{Cluster, MAX_PROXIED_NODES};
-use crate::gpus::Inventory;
+use crate::gpus::ClusterGpus;
 use crate::output::{self, Output};
 use crate::parsers;
 use crate::{daemons, terminal, text};
-use report::Report;
+use report::TopReport;
 
 const REFRESH: Duration = Duration::from_secs(2);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -67,18 +67,18 @@ pub async fn run(cluster: &Cluster, options: &TopOptions, output: Option<Output>
     }
 }
 
-async fn gather(cluster: &Cluster, options: &TopOptions) -> Result<Report> {
+async fn gather(cluster: &Cluster, options: &TopOptions) -> Result<TopReport> {
     let node = options.node.as_deref();
-    let inventory = Inventory::load(cluster, node).await;
-    let refusals = [inventory.gpus.as_ref().err(), inventory.claims.as_ref().err()];
+    let cluster_gpus = ClusterGpus::load(cluster, node).await;
+    let refusals = [cluster_gpus.gpus.as_ref().err(), cluster_gpus.claims.as_ref().err()];
     if let Some(refusal) = refusals.iter().flatten().find(|refusal| !refusal.is_forbidden()) {
         return Err((*refusal).clone().into());
     }
     if let [Some(_), Some(refusal)] = refusals {
         return Err(anyhow!(refusal.of(&format!("list ResourceClaims in namespace {}", cluster.namespace))));
     }
-    let namespace = (!options.all_namespaces || !inventory.has_all_claims).then_some(&*cluster.namespace);
-    let mut report = Report::new(&inventory, namespace, node);
+    let namespace = (!options.all_namespaces || !cluster_gpus.has_all_claims).then_some(&*cluster.namespace);
+    let mut report = TopReport::new(&cluster_gpus, namespace, node);
     let nodes = report.gpus.iter().map(|gpu| gpu.node.clone()).collect();
     let (usages, notes) = live_use(cluster, nodes).await;
     report.add_use(&usages);

@@ -6,12 +6,12 @@ use serde::Serialize;
 use vramshare_api::report::{ContainerUsage, GpuUsage, NodeUsage};
 use vramshare_api::{Mib, Mode, device_uuid};
 
-use crate::claims::{Claim, Share};
-use crate::gpus::{Gpu, Inventory};
+use crate::claims::{AllocatedDevice, Claim};
+use crate::gpus::{ClusterGpus, PublishedGpu};
 use crate::text::count;
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct TopReport {
     /// The namespace whose pods are listed, or `None` for all.
     pub namespace: Option<String>,
     pub gpus: Vec<GpuReport>,
@@ -33,13 +33,13 @@ pub struct GpuReport {
     pub shares: Option<u64>,
     pub max_shares: Option<u64>,
     pub remarks: Vec<String>,
-    pub holders: Vec<Holder>,
+    pub holders: Vec<HolderReport>,
 }
 
 /// A container where the daemon could be asked, and otherwise a claim's share.
 #[derive(Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Holder {
+pub struct HolderReport {
     pub namespace: String,
     pub claim: String,
     #[serde(skip)]
@@ -54,13 +54,13 @@ pub struct Holder {
     pub problem: Option<String>,
 }
 
-impl Report {
-    pub fn new(inventory: &Inventory, namespace: Option<&str>, node: Option<&str>) -> Self {
-        let published = inventory.gpus.as_deref().unwrap_or_default().iter();
+impl TopReport {
+    pub fn new(cluster_gpus: &ClusterGpus, namespace: Option<&str>, node: Option<&str>) -> Self {
+        let published = cluster_gpus.gpus.as_deref().unwrap_or_default().iter();
         let mut gpus: BTreeMap<_, _> =
-            published.map(|gpu| ((&gpu.node, &gpu.name), GpuReport::new(gpu, inventory.has_all_claims))).collect();
+            published.map(|gpu| ((&gpu.node, &gpu.name), GpuReport::new(gpu, cluster_gpus.has_all_claims))).collect();
         let mut elsewhere = 0;
-        for claim in inventory.claims.as_deref().unwrap_or_default() {
+        for claim in cluster_gpus.claims.as_deref().unwrap_or_default() {
             if !claim.results().any(|result| node.is_none_or(|node| node == result.pool)) {
                 continue;
             }
@@ -68,21 +68,21 @@ impl Report {
                 elsewhere += 1;
                 continue;
             }
-            for share in claim.shares() {
+            for share in claim.allocated_devices() {
                 let gpu = gpus.entry((&share.result.pool, &share.result.device)).or_insert_with(|| GpuReport {
                     node: share.result.pool.clone(),
                     uuid: device_uuid(&share.result.device),
-                    remarks: Vec::from_iter(inventory.gpus.is_ok().then(|| "no longer published".into())),
+                    remarks: Vec::from_iter(cluster_gpus.gpus.is_ok().then(|| "no longer published".into())),
                     ..Default::default()
                 });
-                gpu.holders.push(Holder::new(claim, share));
+                gpu.holders.push(HolderReport::new(claim, share));
             }
         }
         let mut gpus: Vec<GpuReport> = gpus.into_values().collect();
         for gpu in &mut gpus {
             gpu.holders.sort_by(|a, b| (&a.namespace, &a.pods, &a.claim).cmp(&(&b.namespace, &b.pods, &b.claim)));
         }
-        let notes = notes(inventory, namespace.unwrap_or_default(), elsewhere, gpus.is_empty());
+        let notes = notes(cluster_gpus, namespace.unwrap_or_default(), elsewhere, gpus.is_empty());
         Self { namespace: namespace.map(String::from), gpus, notes }
     }
 
@@ -96,16 +96,16 @@ impl Report {
     }
 }
 
-fn notes(inventory: &Inventory, namespace: &str, elsewhere: usize, is_empty: bool) -> Vec<String> {
+fn notes(cluster_gpus: &ClusterGpus, namespace: &str, elsewhere: usize, is_empty: bool) -> Vec<String> {
     let mut notes = Vec::new();
-    match (&inventory.gpus, is_empty) {
+    match (&cluster_gpus.gpus, is_empty) {
         (Ok(_), true) => notes.push("No GPU is published; `kubectl vram doctor` can say why.".into()),
         (Ok(_), false) => {}
         (Err(_), _) => notes.push("GPU sizes and other GPUs are left out: you may not list ResourceSlices.".into()),
     }
-    if inventory.claims.is_err() {
+    if cluster_gpus.claims.is_err() {
         notes.push(format!("Pods and totals are left out: you may not list claims in namespace {namespace}."));
-    } else if !inventory.has_all_claims {
+    } else if !cluster_gpus.has_all_claims {
         notes.push(format!("GPU totals are left out: you may list claims only in namespace {namespace}."));
         notes.extend(is_empty.then(|| format!("No claim in namespace {namespace} holds a GPU.")));
     }
@@ -119,7 +119,7 @@ fn notes(inventory: &Inventory, namespace: &str, elsewhere: usize, is_empty: boo
 }
 
 impl GpuReport {
-    fn new(gpu: &Gpu, has_totals: bool) -> Self {
+    fn new(gpu: &PublishedGpu, has_totals: bool) -> Self {
         let remarks = [
             (!gpu.taints.is_empty()).then(|| format!("takes no new claims: tainted {}", gpu.taints.join(", "))),
             (!gpu.is_shared && !gpu.is_mig).then(|| "offered only whole".into()),
@@ -153,24 +153,26 @@ impl GpuReport {
         let mut listed = HashSet::new();
         for share in std::mem::take(&mut self.holders) {
             let Some(containers) = by_claim.get(&share.claim_uid) else {
-                self.holders.push(Holder { used: usage.used.filter(|_| share.whole_gpu), ..share });
+                self.holders.push(HolderReport { used: usage.used.filter(|_| share.whole_gpu), ..share });
                 continue;
             };
-            self.holders.extend(containers.iter().filter(|(index, _)| listed.insert(*index)).map(|(_, it)| Holder {
-                pods: vec![it.pod.clone()],
-                container: Some(it.container.clone()),
-                request: Some(it.bounds.request),
-                limit: it.bounds.limit,
-                ceiling: it.ceiling,
-                used: it.used,
-                ..share.clone()
+            self.holders.extend(containers.iter().filter(|(index, _)| listed.insert(*index)).map(|(_, it)| {
+                HolderReport {
+                    pods: vec![it.pod.clone()],
+                    container: Some(it.container.clone()),
+                    request: Some(it.bounds.request),
+                    limit: it.bounds.limit,
+                    ceiling: it.ceiling,
+                    used: it.used,
+                    ..share.clone()
+                }
             }));
         }
     }
 }
 
-impl Holder {
-    fn new(claim: &Claim, share: Share) -> Self {
+impl HolderReport {
+    fn new(claim: &Claim, share: AllocatedDevice) -> Self {
         Self {
             namespace: claim.metadata.namespace.clone(),
             claim: claim.metadata.name.clone(),

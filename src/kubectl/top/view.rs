@@ -2,7 +2,7 @@
 
 use vramshare_api::Mib;
 
-use super::report::{GpuReport, Holder, Report};
+use super::report::{GpuReport, HolderReport, TopReport};
 use crate::table::{self, Cell};
 use crate::terminal::{BOLD, CYAN, DIM, GREEN, PLAIN, WIDTH, YELLOW};
 use crate::text::{self, shorten};
@@ -14,7 +14,7 @@ const NAME_WIDTH: usize = 40;
 const SHORT_UUID: usize = 12;
 const UNKNOWN: &str = "-";
 
-pub fn render(report: &Report, is_wide: bool) -> String {
+pub fn render(report: &TopReport, is_wide: bool) -> String {
     let mut rows = Vec::from_iter((!report.gpus.is_empty()).then(|| header(is_wide)));
     for gpu in &report.gpus {
         rows.push(gpu_row(gpu, is_wide));
@@ -55,14 +55,14 @@ fn gpu_row(gpu: &GpuReport, is_wide: bool) -> Vec<Cell> {
     row
 }
 
-fn holder_row(holder: &Holder, gpu: &GpuReport, with_namespace: bool, is_wide: bool) -> Vec<Cell> {
+fn holder_row(holder: &HolderReport, gpu: &GpuReport, with_namespace: bool, is_wide: bool) -> Vec<Cell> {
     let namespace = if with_namespace { format!("{}/", holder.namespace) } else { String::new() };
     let mut name = match &holder.pods[..] {
         [] => format!("{namespace}{} (no pod)", holder.claim),
         [pod] => format!("{namespace}{pod}"),
         [pod, others @ ..] => format!("{namespace}{pod} +{}", others.len()),
     };
-    let is_same_pod = |other: &&Holder| other.pods == holder.pods && other.namespace == holder.namespace;
+    let is_same_pod = |other: &&HolderReport| other.pods == holder.pods && other.namespace == holder.namespace;
     if let Some(container) = &holder.container
         && (is_wide || gpu.holders.iter().filter(is_same_pod).count() > 1)
     {
@@ -113,7 +113,7 @@ mod tests {
     use super::*;
     use crate::claims::tests::allocated;
     use crate::gpus::tests::h100;
-    use crate::gpus::{Gpu, Inventory};
+    use crate::gpus::{ClusterGpus, PublishedGpu};
 
     fn plain(text: impl ToString) -> String {
         anstream::adapter::strip_str(&text.to_string()).to_string()
@@ -139,9 +139,9 @@ mod tests {
         let long = "x".repeat(200);
         let claims =
             vec![allocated(&long, &long, "1023Mi", r#""limit": "81079Mi""#), allocated("a", "b", "1Gi", r#""x": 1"#)];
-        let gpu = Gpu { name: format!("gpu-{long}"), size: Some(Mib(81_079)), ..h100(&long, 1) };
+        let gpu = PublishedGpu { name: format!("gpu-{long}"), size: Some(Mib(81_079)), ..h100(&long, 1) };
         let mut report =
-            Report::new(&Inventory { gpus: Ok(vec![gpu]), claims: Ok(claims), has_all_claims: true }, None, None);
+            TopReport::new(&ClusterGpus { gpus: Ok(vec![gpu]), claims: Ok(claims), has_all_claims: true }, None, None);
         report.gpus[0].used = Some(Mib(1023));
         let text = plain(render(&report, false));
         assert!(text.contains("unknown field") && text.contains("no longer published"), "{text}");
@@ -151,8 +151,8 @@ mod tests {
     #[test]
     fn totals_are_not_guessed_from_one_namespace() {
         let claims = Ok(vec![allocated("team", "web", "8Gi", r#""limit": "8Gi""#)]);
-        let inventory = Inventory { gpus: Ok(vec![h100("node-0", 8)]), claims, has_all_claims: false };
-        let text = plain(render(&Report::new(&inventory, Some("team"), None), false));
+        let cluster_gpus = ClusterGpus { gpus: Ok(vec![h100("node-0", 8)]), claims, has_all_claims: false };
+        let text = plain(render(&TopReport::new(&cluster_gpus, Some("team"), None), false));
         let gpu: Vec<&str> = text.lines().nth(1).unwrap().split_whitespace().collect();
         assert_eq!(gpu, ["node-0", "GPU-0", "-", "-", "80Gi", "-"]);
         assert!(text.contains("GPU totals are left out"), "{text}");
