@@ -9,7 +9,7 @@ use k8s_openapi::api::resource::v1::{
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
-use vramshare_api::claim::{self, Allocated};
+use vramshare_api::claim;
 use vramshare_api::report::Applied;
 use vramshare_api::{DRIVER, MEMORY, Mib, Mode};
 
@@ -54,8 +54,11 @@ struct DeviceStatus {
 }
 
 /// What a claim has of one GPU.
-pub struct AllocatedDevice<'a> {
-    pub result: &'a DeviceRequestAllocationResult,
+pub struct AllocatedDevice {
+    pub node: String,
+    /// The GPU's name in the slice.
+    pub name: String,
+    /// `None` where nothing is reserved by amount, even if there is a limit.
     pub request: Option<Mib>,
     pub limit: Option<Mib>,
     /// It is the whole GPU, with no limit.
@@ -71,8 +74,9 @@ impl Claim {
         self.status.allocation.is_some()
     }
 
-    pub fn pods(&self) -> Vec<&str> {
-        self.status.reserved_for.iter().filter(|it| it.resource == "pods").map(|it| &*it.name).collect()
+    pub fn pods(&self) -> Vec<String> {
+        let pods = self.status.reserved_for.iter().filter(|consumer| consumer.resource == "pods");
+        pods.map(|pod| pod.name.clone()).collect()
     }
 
     pub fn devices(&self) -> Result<DeviceClaim> {
@@ -81,34 +85,57 @@ impl Claim {
 
     /// Our GPUs in its allocation.
     pub fn results(&self) -> impl Iterator<Item = &DeviceRequestAllocationResult> {
-        self.status.allocation.iter().flat_map(|it| &it.devices.results).filter(|result| result.driver == DRIVER)
+        let results = self.status.allocation.iter().flat_map(|allocation| &allocation.devices.results);
+        results.filter(|result| result.driver == DRIVER)
     }
 
-    pub fn allocated_devices(&self) -> Vec<AllocatedDevice<'_>> {
-        let decoded = self.decoded();
-        let allocated = decoded.as_ref().map(claim::allocated);
-        let allocated = allocated.as_ref().map_err(|error| *error).and_then(Result::as_ref);
-        let share = |(index, result)| {
-            let written: Option<&Allocated> = allocated.ok().map(|all| &all[index]);
-            // The node's word wins, since it has applied the policy's bounds.
-            let applied = self.applied(result);
-            AllocatedDevice {
-                result,
-                request: applied.as_ref().map_or(reserved(result), |applied| applied.request),
-                limit: applied.as_ref().map_or(written.and_then(Allocated::limit), |applied| applied.limit),
-                is_whole: written.is_some_and(Allocated::is_whole) && !is_admin(result),
-                mode: applied.map(|applied| applied.mode),
-                problem: allocated.err().map(|error| format!("{error:#}")),
+    /// A claim that cannot be read still gives its devices, each with the problem.
+    pub fn allocated_devices(&self) -> Vec<AllocatedDevice> {
+        match self.read_devices() {
+            Ok(devices) => devices,
+            Err(error) => {
+                let with_problem =
+                    |result| AllocatedDevice { problem: Some(format!("{error:#}")), ..self.device(result, None) };
+                self.results().map(with_problem).collect()
             }
+        }
+    }
+
+    fn read_devices(&self) -> Result<Vec<AllocatedDevice>> {
+        let decoded = self.decoded()?;
+        let mut devices = Vec::new();
+        for allocated in claim::allocated(&decoded)? {
+            let is_whole = allocated.is_whole() && !is_admin(allocated.result);
+            devices.push(AllocatedDevice { is_whole, ..self.device(allocated.result, allocated.limit()) });
+        }
+        Ok(devices)
+    }
+
+    fn device(&self, result: &DeviceRequestAllocationResult, written_limit: Option<Mib>) -> AllocatedDevice {
+        let mut device = AllocatedDevice {
+            node: result.pool.clone(),
+            name: result.device.clone(),
+            request: reserved(result),
+            limit: written_limit,
+            is_whole: false,
+            mode: None,
+            problem: None,
         };
-        self.results().enumerate().map(share).collect()
+        // The node's amounts win, since it has applied the policy's bounds.
+        if let Some(applied) = self.applied(result) {
+            device.request = applied.request;
+            device.limit = applied.limit;
+            device.mode = Some(applied.mode);
+        }
+        device
     }
 
     /// As much as [`claim::allocated`] reads.
     fn decoded(&self) -> Result<ResourceClaim> {
-        let config = self.status.allocation.as_ref().and_then(|it| it.devices.config.as_deref());
+        let raw_config = self.status.allocation.as_ref().and_then(|allocation| allocation.devices.config.as_deref());
+        let config = raw_config.map(decode).transpose()?;
         let results = Some(self.results().cloned().collect());
-        let devices = Some(DeviceAllocationResult { results, config: config.map(decode).transpose()? });
+        let devices = Some(DeviceAllocationResult { results, config });
         let allocation = Some(AllocationResult { devices, ..Default::default() });
         let status = Some(ResourceClaimStatus { allocation, ..Default::default() });
         Ok(ResourceClaim { spec: Some(decode(&self.spec)?), status, ..Default::default() })
@@ -164,9 +191,9 @@ pub mod tests {
         let too_deep = format!(r#""limit": {}{}"#, "[".repeat(500), "]".repeat(500));
         for (fields, problem) in [(r#""limit": "16GB""#, "16GB"), (&too_deep, "cannot be read")] {
             let claim = allocated("a", "bad", "8Gi", fields);
-            let share = &claim.allocated_devices()[0];
-            assert_eq!(share.request, Some(Mib::gib(8)));
-            assert!(share.problem.as_ref().unwrap().contains(problem));
+            let device = &claim.allocated_devices()[0];
+            assert_eq!(device.request, Some(Mib::gib(8)));
+            assert!(device.problem.as_ref().unwrap().contains(problem));
         }
         let overflowed = allocated("a", "bad", "-9223372036854775808", r#""limit": "1Gi""#);
         assert!(overflowed.allocated_devices()[0].problem.as_ref().unwrap().contains("not sane"));

@@ -15,7 +15,7 @@ pub const CORE: &str = "/api/v1";
 pub const DRA: &str = "/apis/resource.k8s.io/v1";
 /// How many nodes one command asks through the API server's proxy.
 pub const MAX_PROXIED_NODES: usize = 50;
-/// One dead node must not hold up the report on the others.
+/// The longest wait for a node, so that a dead one does not hold up the report on the others.
 const PROXY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub type Answer<T> = Result<T, Refusal>;
@@ -73,7 +73,7 @@ impl Cluster {
             config.auth_info.impersonate = Some(user.clone());
             config.auth_info.impersonate_groups = Some(connection.groups.clone());
         }
-        // A daemon that is not ready answers 503, and that answer is wanted.
+        // Nothing is tried again, since the 503 of a daemon that is not ready is a wanted answer.
         config.default_retry = false;
         Ok(Self {
             server: config.cluster_url.to_string().trim_end_matches('/').into(),
@@ -97,14 +97,15 @@ impl Cluster {
         self.list_as("application/json", path, query).await
     }
 
-    /// Spares the server from sending whole objects.
+    /// Lists only names, which spares the server from sending whole objects.
     pub async fn names(&self, path: &str, query: &str) -> Answer<Vec<String>> {
         #[derive(Deserialize)]
         struct Named {
             metadata: Metadata,
         }
         let format = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
-        Ok(self.list_as(format, path, query).await?.into_iter().map(|it: Named| it.metadata.name).collect())
+        let objects: Vec<Named> = self.list_as(format, path, query).await?;
+        Ok(objects.into_iter().map(|object| object.metadata.name).collect())
     }
 
     /// What the server would store. It stores nothing.
@@ -126,7 +127,7 @@ impl Cluster {
         self.send(Request::get(path), Vec::new(), self.timeout.min(PROXY_TIMEOUT)).await
     }
 
-    /// Version 0 is served from the watch cache, in one piece and without a read of etcd.
+    /// Asks for version 0, which is served from the watch cache, in one piece and without a read of etcd.
     async fn list_as<T: DeserializeOwned>(&self, format: &str, path: &str, query: &str) -> Answer<Vec<T>> {
         #[derive(Deserialize)]
         struct List<T> {
@@ -140,13 +141,16 @@ impl Cluster {
     async fn send(&self, request: http::request::Builder, body: Vec<u8>, timeout: Duration) -> Answer<String> {
         let unanswered = |message| Refusal { code: None, message };
         let request = request.body(body).map_err(|error| unanswered(error.to_string()))?;
-        match tokio::time::timeout(timeout, self.client.request_text(request)).await {
-            Ok(Ok(text)) => Ok(text),
-            Ok(Err(kube::Error::Api(status))) => Err(Refusal { code: Some(status.code), message: status.message }),
-            Ok(Err(error)) => {
-                Err(unanswered(format!("cannot reach {}: {}", self.server, anyhow::Error::from(error).root_cause())))
+        let Ok(response) = tokio::time::timeout(timeout, self.client.request_text(request)).await else {
+            return Err(unanswered(format!("no answer from {} within {timeout:?}", self.server)));
+        };
+        match response {
+            Ok(text) => Ok(text),
+            Err(kube::Error::Api(status)) => Err(Refusal { code: Some(status.code), message: status.message }),
+            Err(error) => {
+                let error = anyhow::Error::from(error);
+                Err(unanswered(format!("cannot reach {}: {}", self.server, error.root_cause())))
             }
-            Err(_) => Err(unanswered(format!("no answer from {} within {timeout:?}", self.server))),
         }
     }
 }

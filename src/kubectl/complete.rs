@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
+use clap::builder::StyledStr;
 use clap::{Arg, Command, CommandFactory, FromArgMatches};
 
 use crate::cli::Cli;
@@ -12,6 +13,8 @@ use crate::terminal::clean;
 
 const NAME_FOR_KUBECTL: &str = "kubectl_complete-vram";
 const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(2);
+const OFFER_FILES: &str = ":0\n";
+const OFFER_NO_FILES: &str = ":4\n";
 
 /// The script for the program under its own name.
 pub fn script(shell: clap_complete::Shell) -> String {
@@ -22,27 +25,39 @@ pub fn script(shell: clap_complete::Shell) -> String {
 
 pub fn words_from_kubectl() -> Option<Vec<String>> {
     let mut arguments = std::env::args_os();
-    let is_asked = Path::new(&arguments.next()?).file_stem()? == NAME_FOR_KUBECTL;
-    is_asked.then(|| arguments.map(|word| word.to_string_lossy().into()).collect())
+    let program = arguments.next()?;
+    if Path::new(&program).file_stem()? != NAME_FOR_KUBECTL {
+        return None;
+    }
+    Some(arguments.map(|word| word.to_string_lossy().into()).collect())
 }
 
-/// A line for each way to finish the last word, and then a directive: 0 lets the shell offer files, and 4 does not.
+/// A line for each way to finish the last word, and then a directive for the shell.
 pub async fn answer(words: &[String]) -> String {
-    let (last, before) = words.split_last().map_or(("", words), |(last, before)| (last, before));
-    let mut before = before.to_vec();
-    let partial = match last.split_once('=') {
-        Some((flag, value)) if flag.starts_with('-') => {
-            before.push(flag.into());
-            value
-        }
-        _ => last,
-    };
-    let candidates = match expected(&before, partial) {
+    let mut before = words.to_vec();
+    let mut partial = before.pop().unwrap_or_default();
+    // `--flag=value` counts as two words.
+    if let Some((flag, value)) = partial.split_once('=')
+        && flag.starts_with('-')
+    {
+        before.push(flag.into());
+        partial = value.into();
+    }
+    let candidates = match expected(&before, &partial) {
         Expected::OneOf(candidates) => candidates,
-        Expected::Value(id) if id == "kubeconfig" => return ":0\n".into(),
-        Expected::Value(id) => look_up(&id, &before).await.unwrap_or_default().iter().map(|it| clean(it)).collect(),
+        Expected::Value(id) if id == "kubeconfig" => return OFFER_FILES.into(),
+        Expected::Value(id) => {
+            let names = look_up(&id, &before).await.unwrap_or_default();
+            names.iter().map(|name| clean(name)).collect()
+        }
     };
-    candidates.iter().filter(|it| it.starts_with(partial)).map(|it| format!("{it}\n")).collect::<String>() + ":4\n"
+    let mut answer = String::new();
+    for candidate in candidates {
+        if candidate.starts_with(&partial) {
+            answer += &format!("{candidate}\n");
+        }
+    }
+    answer + OFFER_NO_FILES
 }
 
 #[derive(Debug, PartialEq)]
@@ -56,34 +71,55 @@ enum Expected {
 fn expected(before: &[String], partial: &str) -> Expected {
     let mut root = Cli::command();
     root.build();
-    let (mut command, mut open_flag, mut positionals) = (&root, None, 0);
+    let mut command = &root;
+    let mut flag_without_value = None;
+    let mut positionals = 0;
     for word in before {
-        if open_flag.take().is_some() {
-            continue;
+        if flag_without_value.is_some() {
+            // This word is its value.
+            flag_without_value = None;
         } else if word.starts_with('-') {
-            open_flag = flag(command, word).filter(|flag| flag.get_action().takes_values());
+            flag_without_value = find_flag(command, word).filter(|flag| flag.get_action().takes_values());
         } else if let Some(subcommand) = command.find_subcommand(word) {
             command = subcommand;
         } else {
             positionals += 1;
         }
     }
-    let described = |word: String, help: Option<_>| help.map_or(word.clone(), |help| format!("{word}\t{help}"));
-    if open_flag.is_none() && partial.starts_with('-') {
-        let long = |flag: &Arg| Some(described(format!("--{}", flag.get_long()?), flag.get_help().cloned()));
-        return Expected::OneOf(command.get_arguments().filter_map(long).collect());
+
+    if let Some(flag) = flag_without_value {
+        return value_of(flag);
     }
-    let Some(argument) = open_flag.or_else(|| command.get_positionals().nth(positionals)) else {
-        let name = |it: &Command| described(it.get_name().into(), it.get_about().cloned());
-        return Expected::OneOf(command.get_subcommands().map(name).collect());
-    };
+    if partial.starts_with('-') {
+        let mut flags = Vec::new();
+        for flag in command.get_arguments() {
+            let Some(long) = flag.get_long() else { continue };
+            flags.push(described(&format!("--{long}"), flag.get_help()));
+        }
+        return Expected::OneOf(flags);
+    }
+    if let Some(positional) = command.get_positionals().nth(positionals) {
+        return value_of(positional);
+    }
+    let subcommands = command.get_subcommands();
+    Expected::OneOf(subcommands.map(|subcommand| described(subcommand.get_name(), subcommand.get_about())).collect())
+}
+
+fn value_of(argument: &Arg) -> Expected {
     match &argument.get_possible_values()[..] {
         [] => Expected::Value(argument.get_id().to_string()),
         values => Expected::OneOf(values.iter().map(|value| value.get_name().into()).collect()),
     }
 }
 
-fn flag<'a>(command: &'a Command, word: &str) -> Option<&'a Arg> {
+fn described(word: &str, help: Option<&StyledStr>) -> String {
+    match help {
+        Some(help) => format!("{word}\t{help}"),
+        None => word.into(),
+    }
+}
+
+fn find_flag<'a>(command: &'a Command, word: &str) -> Option<&'a Arg> {
     command.get_arguments().find(|flag| {
         flag.get_long().is_some_and(|long| word == format!("--{long}"))
             || flag.get_short().is_some_and(|short| word == format!("-{short}"))
@@ -91,12 +127,14 @@ fn flag<'a>(command: &'a Command, word: &str) -> Option<&'a Arg> {
 }
 
 async fn look_up(id: &str, before: &[String]) -> Option<Vec<String>> {
-    // A flag that still lacks its value would make the line unreadable.
+    // The flag that still lacks its value is left out, since it would make the line unreadable.
     let finished = if id == "pod" { before } else { before.split_last()?.1 };
     let line = Cli::command().ignore_errors(true).no_binary_name(true).try_get_matches_from(finished).ok()?;
-    let connection = Connection { request_timeout: LOOK_UP_TIMEOUT, ..Connection::from_arg_matches(&line).ok()? };
+    let mut connection = Connection::from_arg_matches(&line).ok()?;
+    connection.request_timeout = LOOK_UP_TIMEOUT;
     if id == "context" {
-        return Some(connection.read_kubeconfig().ok()?.contexts.into_iter().map(|it| it.name).collect());
+        let contexts = connection.read_kubeconfig().ok()?.contexts;
+        return Some(contexts.into_iter().map(|context| context.name).collect());
     }
     let cluster = Cluster::connect(&connection).await.ok()?;
     let path = match id {

@@ -54,18 +54,37 @@ impl Finding {
 
 /// `is_wide` names every node.
 pub fn render(findings: &[Finding], is_wide: bool) -> String {
+    let level_width = "unknown".len();
     let topic_width = findings.iter().map(|finding| finding.topic.len()).max().unwrap_or(0);
-    let width = WIDTH - "unknown".len() - topic_width - 4;
+    let text_width = WIDTH - level_width - topic_width - 2 * table::GAP;
     let mut rows = Vec::new();
-    for Finding { level, topic, nodes, message, fix } in findings {
-        let names = if is_wide { nodes.join(", ") } else { text::some_of(nodes) };
-        let message = if nodes.is_empty() { message.clone() } else { format!("{names}: {message}") };
-        let mut lead = [level.label(), Cell::new(BOLD, topic)];
-        let mut add = |text| rows.push(std::mem::take(&mut lead).into_iter().chain([text]).collect());
-        text::wrap(&message, width).iter().for_each(|line| add(Cell::new(PLAIN, line)));
-        for (index, line) in fix.iter().flat_map(|fix| text::wrap(fix, width - "fix: ".len())).enumerate() {
-            add(Cell::new(CYAN, if index == 0 { "fix: " } else { "     " }).and(PLAIN, &line));
+    for finding in findings {
+        for (index, line) in lines(finding, text_width, is_wide).into_iter().enumerate() {
+            if index == 0 {
+                rows.push(vec![finding.level.label(), Cell::new(BOLD, finding.topic), line]);
+            } else {
+                rows.push(vec![Cell::default(), Cell::default(), line]);
+            }
         }
     }
     table::render(&rows, 0..0)
+}
+
+/// The message, and below it the fix.
+fn lines(finding: &Finding, width: usize, is_wide: bool) -> Vec<Cell> {
+    const FIX_LABEL: &str = "fix: ";
+    let mut message = finding.message.clone();
+    if !finding.nodes.is_empty() {
+        let nodes = if is_wide { finding.nodes.join(", ") } else { text::some_of(&finding.nodes) };
+        message = format!("{nodes}: {message}");
+    }
+    let mut lines: Vec<Cell> = text::wrap(&message, width).iter().map(|line| Cell::new(PLAIN, line)).collect();
+    if let Some(fix) = &finding.fix {
+        let indent = " ".repeat(FIX_LABEL.len());
+        for (index, line) in text::wrap(fix, width - FIX_LABEL.len()).iter().enumerate() {
+            let label = if index == 0 { FIX_LABEL } else { &indent };
+            lines.push(Cell::new(CYAN, label).and(PLAIN, line));
+        }
+    }
+    lines
 }

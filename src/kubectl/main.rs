@@ -12,6 +12,7 @@ mod finding;
 mod gpus;
 mod output;
 mod parsers;
+mod slices;
 mod table;
 mod template;
 mod terminal;
@@ -33,12 +34,15 @@ const CLOSED_PIPE: u8 = 141;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    run().await.unwrap_or_else(|error| {
-        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
-            return CLOSED_PIPE.into();
-        }
-        complain(&error, ExitCode::FAILURE)
-    })
+    match run().await {
+        Ok(code) => code,
+        Err(error) if is_closed_pipe(&error) => CLOSED_PIPE.into(),
+        Err(error) => complain(&error, ExitCode::FAILURE),
+    }
+}
+
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
 fn complain(error: &anyhow::Error, code: ExitCode) -> ExitCode {
@@ -59,9 +63,8 @@ async fn run() -> Result<ExitCode> {
         Command::Template(options) => template::run(&options, connection.namespace.as_deref(), output)?,
         Command::Doctor { node } => return doctor::run(&connect().await?, node.as_deref(), output).await,
         Command::Verify(options) => {
-            let verify =
-                async { verify::run(connect().await?, &options, connection.namespace.is_some(), output).await };
-            return Ok(verify.await.unwrap_or_else(|error| complain(&error, verify::NOT_RUN.into())));
+            let outcome = verify::run(&connection, &options, output).await;
+            return Ok(outcome.unwrap_or_else(|error| complain(&error, verify::NOT_RUN.into())));
         }
         Command::Completion { shell } => terminal::print(&complete::script(shell))?,
     }

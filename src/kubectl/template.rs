@@ -34,14 +34,22 @@ pub struct TemplateOptions {
 }
 
 pub fn run(options: &TemplateOptions, namespace: Option<&str>, output: Option<Output>) -> Result<()> {
-    let output = output.filter(|output| *output == Output::Json).or(Some(Output::Yaml));
-    terminal::print(&output::format(output, &template(options, namespace)?, String::new)?)
+    let format = if output == Some(Output::Json) { Output::Json } else { Output::Yaml };
+    let template = template(options, namespace)?;
+    terminal::print(&output::format(Some(format), &template, String::new)?)
 }
 
 /// One without a name, for one GPU of the default class.
 pub fn with_limit(limit: Mib) -> Result<Value> {
-    let (name, class) = (String::new(), DRIVER.into());
-    template(&TemplateOptions { name, request: None, limit: Some(limit), consumers: 1, count: 1, class }, None)
+    let options = TemplateOptions {
+        name: String::new(),
+        request: None,
+        limit: Some(limit),
+        consumers: 1,
+        count: 1,
+        class: DRIVER.into(),
+    };
+    template(&options, None)
 }
 
 fn template(options: &TemplateOptions, namespace: Option<&str>) -> Result<Value> {
@@ -53,13 +61,13 @@ fn template(options: &TemplateOptions, namespace: Option<&str>) -> Result<Value>
 
     let mut devices = json!({"requests": [{"name": "gpu", "exactly": {"deviceClassName": options.class}}]});
     if let Some(reserved) = reserved {
-        // Admission would add this, but not every cluster serves MutatingAdmissionPolicy.
+        // The capacity is spelt out, since not every cluster serves the admission policy that would add it.
         devices["requests"][0]["exactly"]["capacity"] = json!({"requests": {MEMORY: reserved}});
         devices["config"] = json!([{"opaque": {"driver": DRIVER, "parameters": parameters}}]);
     }
     if count > 1 {
         devices["requests"][0]["exactly"]["count"] = json!(count);
-        // Two shares could otherwise land on one GPU.
+        // The GPUs must differ, since two shares could otherwise land on one.
         devices["constraints"] = json!([{"distinctAttribute": format!("{DRIVER}/uuid")}]);
     }
     let mut metadata = json!({"name": options.name});

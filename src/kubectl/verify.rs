@@ -3,13 +3,14 @@
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
-use k8s_openapi::api::core::v1::Pod;
+use anyhow::{Result, anyhow, bail};
+use k8s_openapi::api::core::v1::{ContainerState, Pod};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 use vramshare_api::Mib;
 
 use crate::cluster::{CORE, Cluster, DRA};
+use crate::connection::Connection;
 use crate::output::{self, Output};
 use crate::parsers;
 use crate::{daemons, explain, template, terminal};
@@ -34,47 +35,74 @@ pub struct VerifyOptions {
     timeout: Duration,
 }
 
-/// Without `has_namespace` the pod runs beside the daemons, where their image can be pulled.
-pub async fn run(
-    mut cluster: Cluster,
-    options: &VerifyOptions,
-    has_namespace: bool,
-    output: Option<Output>,
-) -> Result<ExitCode> {
-    let daemons = daemons::list(&cluster, options.node.as_deref()).await;
-    let daemons = daemons.map_err(|refusal| anyhow!(refusal.of("list the daemons' pods")))?;
-    let place = options.node.as_ref().map_or("any node".into(), |node| format!("node {node}"));
-    let daemon = daemons.into_values().max_by_key(|daemon| daemon.is_ready());
-    let daemon = daemon.with_context(|| format!("vramshare does not run on {place}; see `kubectl vram doctor`"))?.0;
-    if !has_namespace {
+pub async fn run(connection: &Connection, options: &VerifyOptions, output: Option<Output>) -> Result<ExitCode> {
+    let mut cluster = Cluster::connect(connection).await?;
+    let daemon = find_daemon(&cluster, options.node.as_deref()).await?;
+    // By default the pod runs beside the daemons, where their image can be pulled.
+    if connection.namespace.is_none() {
         cluster.namespace = daemon.namespace().unwrap_or_default();
     }
 
-    let (templates, pods) = (cluster.namespaced(DRA, "resourceclaimtemplates"), cluster.namespaced(CORE, "pods"));
-    let mut template = template::with_limit(options.limit)?;
-    template["metadata"] = json!({"generateName": "vramshare-verify-"});
-    let created = cluster.create(&templates, &template).await;
-    let created = created.map_err(|refusal| anyhow!(refusal.of("create a ResourceClaimTemplate")))?;
-    let name = created["metadata"]["name"].as_str().unwrap_or_default();
-
-    let is_data = matches!(output, Some(Output::Json | Output::Yaml));
-    let work = async {
-        let pod = pod(name, &json!(daemon)["spec"], options.node.as_deref(), is_data);
-        cluster.create(&pods, &pod).await.map_err(|refusal| anyhow!(refusal.of("create a pod")))?;
-        let exit_code = wait_for_exit(&cluster, name, options.timeout).await?;
-        let log = cluster.page(&format!("{pods}/{name}/log")).await;
-        print_report(&log.map_err(|refusal| anyhow!(refusal.of("read the pod's log")))?, output)?;
-        // Any other code means that the program was stopped, as the watchdog does when a limit does not hold.
-        Ok(ExitCode::from(if matches!(exit_code, 0 | 2) { exit_code as u8 } else { 1 }))
+    let name = create_template(&cluster, options.limit).await?;
+    let outcome = tokio::select! {
+        outcome = run_pod(&cluster, &name, &daemon, options, output) => outcome,
+        _ = tokio::signal::ctrl_c() => Err(anyhow!("interrupted")),
     };
-    let outcome =
-        tokio::select! { outcome = work => outcome, _ = tokio::signal::ctrl_c() => Err(anyhow!("interrupted")) };
-    for path in [format!("{pods}/{name}"), format!("{templates}/{name}")] {
-        if let Some(refusal) = cluster.delete(&path).await.err().filter(|refusal| !refusal.is_not_found()) {
-            eprintln!("warning: {}", terminal::clean(&refusal.of(&format!("delete {path}"))));
-        }
-    }
+    remove(&cluster, &cluster.namespaced(CORE, &format!("pods/{name}"))).await;
+    remove(&cluster, &cluster.namespaced(DRA, &format!("resourceclaimtemplates/{name}"))).await;
     outcome
+}
+
+/// The pod of a daemon, and of a ready one if there is any.
+async fn find_daemon(cluster: &Cluster, node: Option<&str>) -> Result<Pod> {
+    let daemons = daemons::list(cluster, node).await;
+    let daemons = daemons.map_err(|refusal| anyhow!(refusal.of("list the daemons' pods")))?;
+    let Some(daemon) = daemons.into_values().max_by_key(|daemon| daemon.is_ready()) else {
+        let place = node.map_or("any node".into(), |node| format!("node {node}"));
+        bail!("vramshare does not run on {place}; see `kubectl vram doctor`");
+    };
+    Ok(daemon.0)
+}
+
+/// Returns its name, which the pod takes too.
+async fn create_template(cluster: &Cluster, limit: Mib) -> Result<String> {
+    let mut template = template::with_limit(limit)?;
+    template["metadata"] = json!({"generateName": "vramshare-verify-"});
+    let created = cluster.create(&cluster.namespaced(DRA, "resourceclaimtemplates"), &template).await;
+    let created = created.map_err(|refusal| anyhow!(refusal.of("create a ResourceClaimTemplate")))?;
+    Ok(created["metadata"]["name"].as_str().unwrap_or_default().into())
+}
+
+async fn run_pod(
+    cluster: &Cluster,
+    name: &str,
+    daemon: &Pod,
+    options: &VerifyOptions,
+    output: Option<Output>,
+) -> Result<ExitCode> {
+    let pods = cluster.namespaced(CORE, "pods");
+    let is_data = matches!(output, Some(Output::Json | Output::Yaml));
+    let pod = pod(name, &json!(daemon)["spec"], options.node.as_deref(), is_data);
+    cluster.create(&pods, &pod).await.map_err(|refusal| anyhow!(refusal.of("create a pod")))?;
+    let exit_code = wait_for_exit(cluster, name, options.timeout).await?;
+
+    let log = cluster.page(&format!("{pods}/{name}/log")).await;
+    let log = log.map_err(|refusal| anyhow!(refusal.of("read the pod's log")))?;
+    print_report(&log, output)?;
+    Ok(match u8::try_from(exit_code) {
+        Ok(0) => ExitCode::SUCCESS,
+        Ok(NOT_RUN) => NOT_RUN.into(),
+        // Any other code is a failure, since the watchdog stops the program when a limit does not hold.
+        _ => ExitCode::FAILURE,
+    })
+}
+
+async fn remove(cluster: &Cluster, path: &str) {
+    if let Err(refusal) = cluster.delete(path).await
+        && !refusal.is_not_found()
+    {
+        eprintln!("warning: {}", terminal::clean(&refusal.of(&format!("delete {path}"))));
+    }
 }
 
 /// An unprivileged pod with the daemon's image. The chart's `templates/test.yaml` has the same one.
@@ -109,25 +137,43 @@ fn pod(name: &str, daemon: &Value, node: Option<&str>, is_data: bool) -> Value {
 
 /// For a pod that does not start, this prints why.
 async fn wait_for_exit(cluster: &Cluster, name: &str, time_to_start: Duration) -> Result<i32> {
-    let (path, start) = (format!("{}/{name}", cluster.namespaced(CORE, "pods")), Instant::now());
+    let path = cluster.namespaced(CORE, &format!("pods/{name}"));
+    let start = Instant::now();
     loop {
         let pod: Pod = cluster.get(&path).await.map_err(|refusal| anyhow!(refusal.of("read the pod")))?;
-        let state = pod.status.and_then(|status| status.container_statuses?.pop()?.state).unwrap_or_default();
-        let timeout = if state.running.is_some() { time_to_start.saturating_add(TIME_TO_RUN) } else { time_to_start };
-        match state.terminated {
-            Some(ended) if ended.reason.as_deref() != Some("StartError") => return Ok(ended.exit_code),
-            None if start.elapsed() < timeout => tokio::time::sleep(POLL).await,
-            _ => {
-                explain::run(cluster, name, None).await?;
-                bail!("the pod did not run to its end");
+        let state = container_state(&pod).cloned().unwrap_or_default();
+        if let Some(end) = state.terminated {
+            if end.reason.as_deref() == Some("StartError") {
+                break;
             }
+            return Ok(end.exit_code);
         }
+        let timeout = if state.running.is_some() { time_to_start.saturating_add(TIME_TO_RUN) } else { time_to_start };
+        if start.elapsed() >= timeout {
+            break;
+        }
+        tokio::time::sleep(POLL).await;
+    }
+    explain::run(cluster, name, None).await?;
+    bail!("the pod did not run to its end");
+}
+
+fn container_state(pod: &Pod) -> Option<&ContainerState> {
+    let containers = pod.status.as_ref()?.container_statuses.as_ref()?;
+    containers.last()?.state.as_ref()
+}
+
+/// A log without a report in JSON is printed as it is, whatever format was asked for.
+fn print_report(log: &str, output: Option<Output>) -> Result<()> {
+    let as_text: String = log.lines().map(|line| terminal::clean(line) + "\n").collect();
+    match json_report(log) {
+        Some(report) => terminal::print(&output::format(output, &report, || as_text)?),
+        None => terminal::print(&as_text),
     }
 }
 
-fn print_report(log: &str, output: Option<Output>) -> Result<()> {
-    let as_text = || log.lines().map(|line| terminal::clean(line) + "\n").collect();
-    // What a library wrote to stderr may come before the report.
-    let data = log.find("{\n").and_then(|start| serde_json::from_str::<Value>(&log[start..]).ok());
-    terminal::print(&output::format(output.filter(|_| data.is_some()), &data, as_text)?)
+/// Skips what comes before the report, since a library may have written to stderr.
+fn json_report(log: &str) -> Option<Value> {
+    let start = log.find("{\n")?;
+    serde_json::from_str(&log[start..]).ok()
 }

@@ -9,7 +9,8 @@ use super::control_plane::{SHARING_GATE, numbers};
 use crate::cluster::{Answer, MAX_PROXIED_NODES};
 use crate::daemons::DaemonPod;
 use crate::finding::{Finding, Level};
-use crate::gpus::{PublishedGpu, SliceSpec};
+use crate::gpus::PublishedGpu;
+use crate::slices::SliceSpec;
 use crate::text::count;
 
 const GKE_LABEL: &str = "cloud.google.com/gke-accelerator";

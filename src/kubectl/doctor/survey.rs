@@ -11,7 +11,8 @@ use super::unseen;
 use crate::cluster::{self, Answer, CORE, Cluster, MAX_PROXIED_NODES};
 use crate::daemons::{self, DaemonPod};
 use crate::finding::Finding;
-use crate::gpus::{ClusterGpus, Slice};
+use crate::gpus::ClusterGpus;
+use crate::slices::Slice;
 
 pub struct Survey {
     pub nodes: Answer<Vec<Node>>,

@@ -63,7 +63,7 @@ pub fn explain(pod: &PodFacts) -> Vec<Finding> {
 
 fn holdings(claim: &Claim) -> Vec<Finding> {
     let holding = |share: AllocatedDevice| {
-        let (name, gpu) = (&claim.metadata.name, device_uuid(&share.result.device));
+        let (name, gpu) = (&claim.metadata.name, device_uuid(&share.name));
         if let Some(problem) = share.problem {
             return Level::Fail.of("claim", format!("Claim {name} is invalid: {problem}."));
         }

@@ -1,21 +1,19 @@
 //! `top`: each GPU with the pods that hold it.
 
+mod live_use;
 mod report;
 mod view;
 
-use std::collections::{BTreeSet, HashMap};
 use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
-use futures::future::join_all;
-use vramshare_api::report::NodeUsage;
+use anyhow::{Result, bail};
 
-use crate::cluster::{Cluster, MAX_PROXIED_NODES};
+use crate::cluster::Cluster;
 use crate::gpus::ClusterGpus;
 use crate::output::{self, Output};
-use crate::parsers;
-use crate::{daemons, terminal, text};
+use crate::{parsers, terminal};
+use live_use::LiveUse;
 use report::TopReport;
 
 const REFRESH: Duration = Duration::from_secs(2);
@@ -36,82 +34,62 @@ pub struct TopOptions {
 }
 
 pub async fn run(cluster: &Cluster, options: &TopOptions, output: Option<Output>) -> Result<()> {
-    let frame = async || {
-        let report = gather(cluster, options).await?;
-        output::format(output, &report, || view::render(&report, output == Some(Output::Wide)))
-    };
+    if options.watch {
+        return watch(cluster, options, output).await;
+    }
+    terminal::print(&frame(cluster, options, output).await?)
+}
+
+/// Only an error in the first frame ends it. A later one is printed, and the next frame is tried.
+async fn watch(cluster: &Cluster, options: &TopOptions, output: Option<Output>) -> Result<()> {
     let mut start = Instant::now();
-    let mut text = frame().await?;
-    if !options.watch {
-        return terminal::print(&text);
-    }
-    let (before, after) = match output {
-        Some(Output::Json) => ("", ""),
-        Some(Output::Yaml) => ("---\n", ""),
-        _ if std::io::stdout().is_terminal() => (CLEAR_SCREEN, ""),
-        _ => ("", "\n"),
-    };
+    print_frame(&frame(cluster, options, output).await?, output)?;
     loop {
-        // Not through `print`, which drops escape sequences under NO_COLOR.
-        std::io::stdout().write_all(before.as_bytes())?;
-        terminal::print(&(text + after))?;
-        text = loop {
-            // A large cluster is asked less often.
-            tokio::time::sleep(REFRESH.max(start.elapsed() * 4).min(REFRESH * 10)).await;
-            start = Instant::now();
-            match frame().await {
-                Ok(text) => break text,
-                Err(error) => writeln!(std::io::stderr(), "error: {}", terminal::clean(&format!("{error:#}")))?,
-            }
-        };
+        // The pause grows with the time that a frame took, so that a large cluster is asked less often.
+        tokio::time::sleep((start.elapsed() * 4).clamp(REFRESH, REFRESH * 10)).await;
+        start = Instant::now();
+        match frame(cluster, options, output).await {
+            Ok(text) => print_frame(&text, output)?,
+            Err(error) => terminal::print_error(&error)?,
+        }
     }
+}
+
+/// Sets the frame apart from the others.
+fn print_frame(text: &str, output: Option<Output>) -> Result<()> {
+    match output {
+        Some(Output::Json) => terminal::print(text),
+        Some(Output::Yaml) => terminal::print(&format!("---\n{text}")),
+        _ if std::io::stdout().is_terminal() => {
+            // Not through `print`, which drops escape sequences under NO_COLOR.
+            std::io::stdout().write_all(CLEAR_SCREEN.as_bytes())?;
+            terminal::print(text)
+        }
+        _ => terminal::print(&format!("{text}\n")),
+    }
+}
+
+async fn frame(cluster: &Cluster, options: &TopOptions, output: Option<Output>) -> Result<String> {
+    let report = gather(cluster, options).await?;
+    output::format(output, &report, || view::render(&report, output == Some(Output::Wide)))
 }
 
 async fn gather(cluster: &Cluster, options: &TopOptions) -> Result<TopReport> {
     let node = options.node.as_deref();
     let cluster_gpus = ClusterGpus::load(cluster, node).await;
-    let refusals = [cluster_gpus.gpus.as_ref().err(), cluster_gpus.claims.as_ref().err()];
-    if let Some(refusal) = refusals.iter().flatten().find(|refusal| !refusal.is_forbidden()) {
-        return Err((*refusal).clone().into());
+    // One forbidden list only leaves figures out. Any other refusal is an error.
+    match (&cluster_gpus.gpus, &cluster_gpus.claims) {
+        (Err(refusal), _) | (_, Err(refusal)) if !refusal.is_forbidden() => return Err(refusal.clone().into()),
+        (Err(_), Err(refusal)) => bail!(refusal.of(&format!("list ResourceClaims in namespace {}", cluster.namespace))),
+        _ => {}
     }
-    if let [Some(_), Some(refusal)] = refusals {
-        return Err(anyhow!(refusal.of(&format!("list ResourceClaims in namespace {}", cluster.namespace))));
-    }
-    let namespace = (!options.all_namespaces || !cluster_gpus.has_all_claims).then_some(&*cluster.namespace);
+    let lists_all_namespaces = options.all_namespaces && cluster_gpus.has_all_claims;
+    let namespace = if lists_all_namespaces { None } else { Some(cluster.namespace.as_str()) };
     let mut report = TopReport::new(&cluster_gpus, namespace, node);
-    let nodes = report.gpus.iter().map(|gpu| gpu.node.clone()).collect();
-    let (usages, notes) = live_use(cluster, nodes).await;
-    report.add_use(&usages);
-    report.notes.extend(notes.map(|why| format!("Use is left out {why}.")));
-    Ok(report)
-}
 
-/// By node, and why any is missing.
-async fn live_use(cluster: &Cluster, nodes: BTreeSet<String>) -> (HashMap<String, NodeUsage>, Option<String>) {
-    let none = |why| (HashMap::new(), why);
-    let only = match nodes.len() {
-        0 => return none(None),
-        1 => nodes.first().map(String::as_str),
-        2..=MAX_PROXIED_NODES => None,
-        _ => return none(Some(format!("above {MAX_PROXIED_NODES} nodes; choose one with --node"))),
-    };
-    let daemons = match daemons::list(cluster, only).await {
-        Ok(daemons) => daemons,
-        Err(refusal) => return none(Some(format!("because {}", refusal.of("list the daemons' pods")))),
-    };
-    let ask = async |node: &String| match daemons.get(node) {
-        Some(daemon) => daemon.usage(cluster).await.map_err(|refusal| refusal.of("reach the daemon by pods/proxy")),
-        None => Err("no daemon runs there".into()),
-    };
-    let (mut usages, mut silent, mut first_reason) = (HashMap::new(), Vec::new(), None);
-    for (node, answer) in nodes.iter().zip(join_all(nodes.iter().map(ask)).await) {
-        match answer {
-            Ok(usage) => drop(usages.insert(node.clone(), usage)),
-            Err(reason) => {
-                silent.push(node);
-                first_reason.get_or_insert(reason);
-            }
-        }
-    }
-    (usages, first_reason.map(|reason| format!("for {}: {reason}", text::some_of(&silent))))
+    let nodes = report.gpus.iter().map(|gpu| gpu.node.as_str()).collect();
+    let live_use = LiveUse::load(cluster, nodes).await;
+    report.add_use(&live_use.by_node);
+    report.notes.extend(live_use.note);
+    Ok(report)
 }

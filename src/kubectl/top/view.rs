@@ -15,47 +15,72 @@ const SHORT_UUID: usize = 12;
 const UNKNOWN: &str = "-";
 
 pub fn render(report: &TopReport, is_wide: bool) -> String {
-    let mut rows = Vec::from_iter((!report.gpus.is_empty()).then(|| header(is_wide)));
+    let mut rows = Vec::new();
+    if !report.gpus.is_empty() {
+        rows.push(header(is_wide));
+    }
     for gpu in &report.gpus {
         rows.push(gpu_row(gpu, is_wide));
-        gpu.remarks.iter().for_each(|text| rows.extend(remark(text)));
+        for remark in &gpu.remarks {
+            rows.extend(remark_rows(remark));
+        }
         for holder in &gpu.holders {
-            rows.push(holder_row(holder, gpu, report.namespace.is_none(), is_wide));
-            holder.problem.iter().for_each(|text| rows.extend(remark(&format!("claim {}: {text}", holder.claim))));
+            let name = holder_name(holder, gpu, report.namespace.is_none(), is_wide);
+            rows.push(holder_row(&name, holder, gpu, is_wide));
+            if let Some(problem) = &holder.problem {
+                rows.extend(remark_rows(&format!("claim {}: {problem}", holder.claim)));
+            }
         }
     }
     if !rows.is_empty() && !report.notes.is_empty() {
         rows.push(Vec::new());
     }
-    let notes = report.notes.iter().flat_map(|note| text::wrap(note, WIDTH));
-    rows.extend(notes.map(|line| vec![Cell::new(DIM, &line)]));
-    table::render(&rows, 2..if is_wide { 8 } else { 6 })
+    for note in &report.notes {
+        for line in text::wrap(note, WIDTH) {
+            rows.push(vec![Cell::new(DIM, &line)]);
+        }
+    }
+    let number_columns = if is_wide { 2..8 } else { 2..6 };
+    table::render(&rows, number_columns)
 }
 
 fn header(is_wide: bool) -> Vec<Cell> {
     let legend = Cell::new(GREEN, "█").and(DIM, " used ").and(CYAN, "▒").and(DIM, " reserved · free");
-    let wide = ["CEILING", "SHARES", "MODE", "PRODUCT / CLAIM"].into_iter().filter(|_| is_wide);
-    let titles = ["USED", "REQUEST", "LIMIT", "FREE"].into_iter().chain(wide).map(|title| Cell::new(PLAIN, title));
-    [Cell::new(PLAIN, "GPU / POD"), legend].into_iter().chain(titles).collect()
-}
-
-fn gpu_row(gpu: &GpuReport, is_wide: bool) -> Vec<Cell> {
-    let name = match is_wide {
-        true => format!("{} {}", gpu.node, gpu.uuid),
-        false => format!("{} {:.SHORT_UUID$}", shorten(&gpu.node, NAME_WIDTH - SHORT_UUID - 1), gpu.uuid),
-    };
-    let bar = gpu.size.zip(gpu.reserved).map(|(size, reserved)| bar(gpu.used, reserved, size, "·"));
-    let mut row = vec![Cell::new(BOLD, &name), bar.unwrap_or_default()];
-    row.extend([gpu.used, gpu.reserved, gpu.size, gpu.free].map(|it| Cell::new(BOLD, &amount(it, UNKNOWN))));
+    let mut row = vec![Cell::new(PLAIN, "GPU / POD"), legend];
+    row.extend(plain_cells(["USED", "REQUEST", "LIMIT", "FREE"]));
     if is_wide {
-        let shares = gpu.shares.zip(gpu.max_shares).map(|(taken, all)| format!("{taken}/{all}"));
-        let texts = [Some(String::new()), shares, gpu.mode.map(|mode| mode.to_string()), gpu.product.clone()];
-        row.extend(texts.map(|text| Cell::new(PLAIN, text.as_deref().unwrap_or(UNKNOWN))));
+        row.extend(plain_cells(["CEILING", "SHARES", "MODE", "PRODUCT / CLAIM"]));
     }
     row
 }
 
-fn holder_row(holder: &HolderReport, gpu: &GpuReport, with_namespace: bool, is_wide: bool) -> Vec<Cell> {
+fn gpu_row(gpu: &GpuReport, is_wide: bool) -> Vec<Cell> {
+    let name = if is_wide {
+        format!("{} {}", gpu.node, gpu.uuid)
+    } else {
+        format!("{} {:.SHORT_UUID$}", shorten(&gpu.node, NAME_WIDTH - SHORT_UUID - 1), gpu.uuid)
+    };
+    let bar = match (gpu.reserved, gpu.size) {
+        (Some(reserved), Some(size)) => bar(gpu.used, reserved, size, "·"),
+        _ => Cell::default(),
+    };
+    let mut row = vec![Cell::new(BOLD, &name), bar];
+    for figure in [gpu.used, gpu.reserved, gpu.size, gpu.free] {
+        row.push(Cell::new(BOLD, &amount(figure, UNKNOWN)));
+    }
+    if is_wide {
+        let shares = match (gpu.shares, gpu.max_shares) {
+            (Some(taken), Some(all)) => format!("{taken}/{all}"),
+            _ => UNKNOWN.into(),
+        };
+        let mode = gpu.mode.map_or(UNKNOWN.into(), |mode| mode.to_string());
+        row.extend(plain_cells(["", &shares, &mode, gpu.product.as_deref().unwrap_or(UNKNOWN)]));
+    }
+    row
+}
+
+/// A narrow table names the container only where its pod has several on this GPU.
+fn holder_name(holder: &HolderReport, gpu: &GpuReport, with_namespace: bool, is_wide: bool) -> String {
     let namespace = if with_namespace { format!("{}/", holder.namespace) } else { String::new() };
     let mut name = match &holder.pods[..] {
         [] => format!("{namespace}{} (no pod)", holder.claim),
@@ -68,24 +93,36 @@ fn holder_row(holder: &HolderReport, gpu: &GpuReport, with_namespace: bool, is_w
     {
         name = format!("{name} ({container})");
     }
-    let name = if is_wide { name } else { shorten(&name, NAME_WIDTH - 2) };
-    let bar = gpu.size.zip(holder.request).map(|(size, request)| bar(holder.used, request, size, ""));
-    let is_borrowing = holder.used.zip(holder.request).is_some_and(|(used, request)| used > request);
+    if is_wide { name } else { shorten(&name, NAME_WIDTH - 2) }
+}
+
+fn holder_row(name: &str, holder: &HolderReport, gpu: &GpuReport, is_wide: bool) -> Vec<Cell> {
+    let bar = match (holder.request, gpu.size) {
+        (Some(request), Some(size)) => bar(holder.used, request, size, ""),
+        _ => Cell::default(),
+    };
+    let is_borrowing = matches!((holder.used, holder.request), (Some(used), Some(request)) if used > request);
     let mut row = vec![
         Cell::new(PLAIN, &format!("  {name}")),
-        bar.unwrap_or_default(),
+        bar,
         Cell::new(if is_borrowing { YELLOW } else { PLAIN }, &amount(holder.used, UNKNOWN)),
         Cell::new(PLAIN, &amount(holder.request, if holder.whole_gpu { "whole" } else { UNKNOWN })),
         Cell::new(PLAIN, &amount(holder.limit, if holder.problem.is_some() { UNKNOWN } else { "none" })),
     ];
     if is_wide {
-        row.extend(["", &amount(holder.ceiling, UNKNOWN), "", "", &holder.claim].map(|text| Cell::new(PLAIN, text)));
+        row.extend(plain_cells(["", &amount(holder.ceiling, UNKNOWN), "", "", &holder.claim]));
     }
     row
 }
 
-fn remark(text: &str) -> impl Iterator<Item = Vec<Cell>> {
-    text::wrap(text, WIDTH - 4).into_iter().map(|line| vec![Cell::new(YELLOW, &format!("  ! {line}"))])
+fn remark_rows(remark: &str) -> Vec<Vec<Cell>> {
+    const MARKER: &str = "  ! ";
+    let lines = text::wrap(remark, WIDTH - MARKER.len());
+    lines.iter().map(|line| vec![Cell::new(YELLOW, &format!("{MARKER}{line}"))]).collect()
+}
+
+fn plain_cells<const N: usize>(texts: [&str; N]) -> [Cell; N] {
+    texts.map(|text| Cell::new(PLAIN, text))
 }
 
 /// Any amount above zero fills at least one cell.
@@ -100,11 +137,15 @@ fn bar(used: Option<Mib>, reserved: Mib, size: Mib, free: &str) -> Cell {
 
 /// In at most six characters for any real GPU. It rounds down, so that what is shown as free can be asked for.
 fn amount(amount: Option<Mib>, otherwise: &str) -> String {
-    let Some(amount @ Mib(mib)) = amount else { return otherwise.into() };
-    match (mib / 1024, mib % 1024 * 10 / 1024) {
-        (0, _) => amount.to_string(),
-        (whole @ 100.., _) | (whole, 0) => format!("{whole}Gi"),
-        (whole, tenths) => format!("{whole}.{tenths}Gi"),
+    let Some(amount) = amount else { return otherwise.into() };
+    let whole_gib = amount.0 / 1024;
+    let tenths = amount.0 % 1024 * 10 / 1024;
+    if whole_gib == 0 {
+        amount.to_string()
+    } else if whole_gib >= 100 || tenths == 0 {
+        format!("{whole_gib}Gi")
+    } else {
+        format!("{whole_gib}.{tenths}Gi")
     }
 }
 
