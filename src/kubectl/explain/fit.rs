@@ -40,17 +40,20 @@ impl Want {
             return Level::Unknown.of(TOPIC, "what is free is hidden, as you may not list all namespaces' claims.");
         }
         let usable: Vec<&PublishedGpu> = gpus.iter().copied().filter(|gpu| self.may_use(gpu)).collect();
-        let mut room: BTreeMap<&str, usize> = BTreeMap::new();
+        let mut gpus_with_room: BTreeMap<&str, usize> = BTreeMap::new();
         for gpu in usable.iter().filter(|gpu| self.has_memory(gpu) && gpu.has_share_left()) {
-            *room.entry(&gpu.node).or_default() += 1;
+            *gpus_with_room.entry(&gpu.node).or_default() += 1;
         }
-        match room.into_iter().rev().max_by_key(|(_, gpus)| *gpus) {
-            Some((node, gpus)) if gpus >= self.count => Level::Ok.of(TOPIC, format!("there is room on {node}.")),
-            Some((node, gpus)) => Level::Fail
-                .of(TOPIC, format!("the most that one node has with room is {}, on {node}.", count(gpus, "GPU")))
-                .fix("Ask for fewer GPUs or less memory, or wait for pods to end."),
-            None => self.no_room(&usable, gpus),
+        // Among equals the first node is named: `max_by_key` keeps the last, so the order is reversed.
+        let Some((node, most)) = gpus_with_room.into_iter().rev().max_by_key(|(_, number)| *number) else {
+            return self.no_room(&usable, gpus);
+        };
+        if most >= self.count {
+            return Level::Ok.of(TOPIC, format!("there is room on {node}."));
         }
+        Level::Fail
+            .of(TOPIC, format!("the most that one node has with room is {}, on {node}.", count(most, "GPU")))
+            .fix("Ask for fewer GPUs or less memory, or wait for pods to end.")
     }
 
     fn may_use(self, gpu: &PublishedGpu) -> bool {
@@ -58,7 +61,10 @@ impl Want {
     }
 
     fn has_memory(self, gpu: &PublishedGpu) -> bool {
-        self.memory.map_or(gpu.shares == 0, |memory| gpu.free() >= Some(memory))
+        match self.memory {
+            Some(memory) => gpu.free().is_some_and(|free| free >= memory),
+            None => gpu.shares == 0,
+        }
     }
 
     fn obstacle_in_slices(self, gpus: &[&PublishedGpu]) -> Option<Finding> {
@@ -70,39 +76,46 @@ impl Want {
             let taints = first.taints.join(", ");
             return fail(format!("every GPU is tainted, such as on {} with {taints}.", first.node), ASK_THE_DOCTOR);
         }
-        match (self.memory?, gpus.iter().filter_map(|gpu| gpu.size).max()) {
-            (_, None) => fail(
-                "every GPU is offered only whole.".into(),
-                &format!("Drop the request and limit to take a whole GPU. {ASK_THE_DOCTOR}"),
-            ),
-            (memory, Some(largest)) if memory > largest => fail(
-                format!("the largest GPU has {largest}."),
-                &format!("Ask for at most {largest} on each GPU, and raise count to get several."),
-            ),
-            _ => None,
+        // A request for a whole GPU fits one of any size.
+        let memory = self.memory?;
+        let Some(largest) = gpus.iter().filter_map(|gpu| gpu.size).max() else {
+            let fix = format!("Drop the request and limit to take a whole GPU. {ASK_THE_DOCTOR}");
+            return fail("every GPU is offered only whole.".into(), &fix);
+        };
+        if memory > largest {
+            let fix = format!("Ask for at most {largest} on each GPU, and raise count to get several.");
+            return fail(format!("the largest GPU has {largest}."), &fix);
         }
+        None
     }
 
     fn no_room(self, usable: &[&PublishedGpu], all: &[&PublishedGpu]) -> Finding {
         const WAIT: &str = "wait for pods to end (see `kubectl vram top -A`)";
-        let most_free = usable.iter().rev().filter(|gpu| gpu.has_share_left()).max_by_key(|gpu| gpu.free());
-        let most_free = most_free.and_then(|gpu| Some((&gpu.node, gpu.free().filter(|free| *free > Mib(0))?)));
-        let (mut message, fix) = match (usable.iter().find(|gpu| self.has_memory(gpu)), most_free) {
-            (Some(PublishedGpu { node, shares, .. }), _) => (
-                format!("a GPU on {node} has the memory, but its shares are used up: {shares} taken."),
-                format!("Raise maxSharesPerGpu in the GpuSharingPolicy, or {WAIT}."),
-            ),
-            (None, Some((node, free))) => (
-                format!("the most free on one GPU is {free} on {node}."),
-                format!("Request {free} or less, or {WAIT}."),
-            ),
-            (None, None) => ("every GPU is fully reserved.".into(), format!("Add GPUs, or {WAIT}.")),
-        };
+        let mut finding =
+            if let Some(PublishedGpu { node, shares, .. }) = usable.iter().find(|gpu| self.has_memory(gpu)) {
+                Level::Fail
+                    .of(TOPIC, format!("a GPU on {node} has the memory, but its shares are used up: {shares} taken."))
+                    .fix(format!("Raise maxSharesPerGpu in the GpuSharingPolicy, or {WAIT}."))
+            } else if let Some(gpu) = with_most_free(usable)
+                && let Some(free) = gpu.free()
+                && free > Mib(0)
+            {
+                Level::Fail
+                    .of(TOPIC, format!("the most free on one GPU is {free} on {}.", gpu.node))
+                    .fix(format!("Request {free} or less, or {WAIT}."))
+            } else {
+                Level::Fail.of(TOPIC, "every GPU is fully reserved.").fix(format!("Add GPUs, or {WAIT}."))
+            };
         if let Some(gpu) = all.iter().find(|gpu| !self.may_use(gpu) && self.has_memory(gpu)) {
-            message += &format!(" A GPU on {} has the memory, but is tainted.", gpu.node);
+            finding.message += &format!(" A GPU on {} has the memory, but is tainted.", gpu.node);
         }
-        Level::Fail.of(TOPIC, message).fix(fix)
+        finding
     }
+}
+
+/// Of those that have a share left, and the first among equals.
+fn with_most_free<'a>(gpus: &[&'a PublishedGpu]) -> Option<&'a PublishedGpu> {
+    gpus.iter().copied().filter(|gpu| gpu.has_share_left()).rev().max_by_key(|gpu| gpu.free())
 }
 
 #[cfg(test)]
