@@ -1,23 +1,28 @@
 //! `doctor`: checks the control plane and each GPU node. It changes nothing.
 
+mod admission;
 mod control_plane;
+mod gates;
+mod merge;
 mod node;
+mod setup;
 mod survey;
+mod unseen;
+mod version;
 
-use std::collections::HashMap;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use k8s_openapi::apimachinery::pkg::version::Info;
 use serde_json::json;
 
-use crate::cluster::{Cluster, Refusal};
+use crate::cluster::Cluster;
 use crate::finding::{self, Finding, Level};
 use crate::output::{self, Output};
 use crate::table::Cell;
 use crate::terminal::{self, BOLD};
 use crate::text::count;
-use control_plane::Setup;
+use setup::Setup;
 use survey::Survey;
 
 pub async fn run(cluster: &Cluster, only_node: Option<&str>, output: Option<Output>) -> Result<ExitCode> {
@@ -27,59 +32,31 @@ pub async fn run(cluster: &Cluster, only_node: Option<&str>, output: Option<Outp
     if let Some(name) = only_node {
         ensure!(!survey.nodes.as_ref().is_ok_and(Vec::is_empty), "there is no node {name}");
     }
-    let mut findings = control_plane::check(&version.git_version, &setup, &survey);
+    let mut findings = control_plane::check(&version.git_version, &setup, &survey.cluster_gpus);
     findings.extend(survey.gaps());
     let nodes = survey.gpu_nodes(cluster, setup.is_installed(), only_node.is_some()).await;
     if nodes.is_empty() && survey.nodes.is_ok() {
         let fix = "Label them nvidia.com/gpu.present=true, or set the chart's value gpuNodeLabels.";
         findings.push(Level::Fail.of("nodes", "No node is known to have a GPU.").fix(fix));
     }
-    findings.extend(merge(nodes.iter().flat_map(|node| node.check().into_iter().map(|finding| (node.name, finding)))));
+    let mut node_findings = Vec::new();
+    for node in &nodes {
+        for finding in node.check() {
+            node_findings.push((node.name, finding));
+        }
+    }
+    findings.extend(merge::across_nodes(node_findings));
 
-    let number = |level| findings.iter().filter(|finding| finding.level == level).count();
-    let [failures, warnings, unknown] = [Level::Fail, Level::Warn, Level::Unknown].map(number);
-    let for_people = || {
-        let summary = format!("{}, {}, {unknown} unknown.", count(failures, "failure"), count(warnings, "warning"));
-        format!("{}\n{}\n", finding::render(&findings, output == Some(Output::Wide)), Cell::new(BOLD, &summary))
-    };
+    let for_people = || render(&findings, output == Some(Output::Wide));
     terminal::print(&output::format(output, &json!({"findings": findings}), for_people)?)?;
-    Ok(if failures > 0 { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    let has_failure = findings.iter().any(|finding| finding.level == Level::Fail);
+    Ok(if has_failure { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-/// For a request that was refused or not answered.
-fn unseen(topic: &'static str, action: &str, refusal: &Refusal) -> Finding {
-    let fix = if refusal.is_forbidden() { "Ask an administrator to run this command." } else { "Try again." };
-    Level::Unknown.of(topic, format!("Not seen: {}.", refusal.of(action))).fix(fix)
-}
-
-/// Says once what is true of many nodes, and keeps each topic together.
-fn merge<'a>(by_node: impl Iterator<Item = (&'a str, Finding)>) -> Vec<Finding> {
-    let (mut merged, mut positions, mut topics) = (Vec::new(), HashMap::new(), HashMap::new());
-    for (node, finding) in by_node {
-        topics.entry(finding.topic).or_insert(merged.len());
-        let position = *positions.entry(finding).or_insert_with_key(|finding| {
-            merged.push(finding.clone());
-            merged.len() - 1
-        });
-        merged[position].nodes.push(node.into());
-    }
-    for finding in &mut merged {
-        finding.nodes.dedup();
-    }
-    merged.sort_by_key(|finding| topics[finding.topic]);
-    merged
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn nodes_that_agree_share_a_line() {
-        let (good, bad, other) = (Level::Ok.of("x", "good"), Level::Fail.of("x", "bad"), Level::Ok.of("y", "other"));
-        let merged =
-            merge([("a", good.clone()), ("a", good.clone()), ("a", other), ("b", bad), ("c", good)].into_iter());
-        let lines: Vec<String> = merged.iter().map(|it| format!("{} {}", it.nodes.join("+"), it.message)).collect();
-        assert_eq!(lines, ["a+c good", "b bad", "a other"]);
-    }
+fn render(findings: &[Finding], is_wide: bool) -> String {
+    let number = |level| findings.iter().filter(|finding| finding.level == level).count();
+    let failures = count(number(Level::Fail), "failure");
+    let warnings = count(number(Level::Warn), "warning");
+    let summary = format!("{failures}, {warnings}, {} unknown.", number(Level::Unknown));
+    format!("{}\n{}\n", finding::render(findings, is_wide), Cell::new(BOLD, &summary))
 }

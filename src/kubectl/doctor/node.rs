@@ -5,7 +5,8 @@ use kube::ResourceExt;
 use vramshare_api::report::{NodeUsage, Reason};
 use vramshare_api::{Mode, TAINT, device_name, device_uuid};
 
-use super::control_plane::{SHARING_GATE, numbers};
+use super::gates::SHARING_GATE;
+use super::version::numbers;
 use crate::cluster::{Answer, MAX_PROXIED_NODES};
 use crate::daemons::DaemonPod;
 use crate::finding::{Finding, Level};

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{Event, Node};
 use vramshare_api::DRIVER;
 
 use super::node::{GpuNode, Pages};
-use super::unseen;
+use super::unseen::unseen;
 use crate::cluster::{self, Answer, CORE, Cluster, MAX_PROXIED_NODES};
 use crate::daemons::{self, DaemonPod};
 use crate::finding::Finding;
