@@ -57,11 +57,12 @@ pub async fn run(connection: &Connection, options: &VerifyOptions, output: Optio
 async fn find_daemon(cluster: &Cluster, node: Option<&str>) -> Result<Pod> {
     let daemons = daemons::list(cluster, node).await;
     let daemons = daemons.map_err(|refusal| anyhow!(refusal.of("list the daemons' pods")))?;
-    let Some(daemon) = daemons.into_values().max_by_key(|daemon| daemon.is_ready()) else {
+    let working = daemons.into_values().filter_map(|pods| pods.into_iter().next());
+    let Some(daemon) = working.max_by_key(|daemon| daemon.is_ready()) else {
         let place = node.map_or("any node".into(), |node| format!("node {node}"));
         bail!("vramshare does not run on {place}; see `kubectl vram doctor`");
     };
-    Ok(daemon.0)
+    Ok(daemon.pod)
 }
 
 /// Returns its name, which the pod takes too.

@@ -2,9 +2,14 @@
 
 mod admission;
 mod control_plane;
+mod daemon;
 mod gates;
+mod kubelet;
 mod merge;
+mod modes;
 mod node;
+mod plugins;
+mod runtime;
 mod setup;
 mod survey;
 mod unseen;
@@ -22,6 +27,7 @@ use crate::output::{self, Output};
 use crate::table::Cell;
 use crate::terminal::{self, BOLD};
 use crate::text::count;
+use node::GpuNode;
 use setup::Setup;
 use survey::Survey;
 
@@ -34,14 +40,14 @@ pub async fn run(cluster: &Cluster, only_node: Option<&str>, output: Option<Outp
     }
     let mut findings = control_plane::check(&version.git_version, &setup, &survey.cluster_gpus);
     findings.extend(survey.gaps());
-    let nodes = survey.gpu_nodes(cluster, setup.is_installed(), only_node.is_some()).await;
+    let nodes = survey.gpu_nodes(cluster, only_node.is_some()).await;
     if nodes.is_empty() && survey.nodes.is_ok() {
         let fix = "Label them nvidia.com/gpu.present=true, or set the chart's value gpuNodeLabels.";
         findings.push(Level::Fail.of("nodes", "No node is known to have a GPU.").fix(fix));
     }
     let mut node_findings = Vec::new();
     for node in &nodes {
-        for finding in node.check() {
+        for finding in check_node(node, setup.is_installed() == Some(true)) {
             node_findings.push((node.name, finding));
         }
     }
@@ -51,6 +57,16 @@ pub async fn run(cluster: &Cluster, only_node: Option<&str>, output: Option<Outp
     terminal::print(&output::format(output, &json!({"findings": findings}), for_people)?)?;
     let has_failure = findings.iter().any(|finding| finding.level == Level::Fail);
     Ok(if has_failure { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn check_node(node: &GpuNode, is_installed: bool) -> Vec<Finding> {
+    let mut findings = vec![runtime::check(node)];
+    findings.extend(kubelet::check(node));
+    findings.extend(daemon::check_readiness(node, is_installed));
+    findings.extend(daemon::check_driver(node));
+    findings.extend(modes::check(node));
+    findings.push(plugins::check(node));
+    findings
 }
 
 fn render(findings: &[Finding], is_wide: bool) -> String {

@@ -29,7 +29,7 @@ impl LiveUse {
             Ok(daemons) => daemons,
             Err(refusal) => return Self::left_out(&format!("because {}", refusal.of("list the daemons' pods"))),
         };
-        let answers = join_all(nodes.iter().map(async |&node| (node, ask(cluster, daemons.get(node)).await))).await;
+        let answers = join_all(nodes.iter().map(async |&node| (node, ask(cluster, &daemons, node).await))).await;
 
         let mut by_node = HashMap::new();
         let mut silent_nodes = Vec::new();
@@ -54,7 +54,10 @@ impl LiveUse {
     }
 }
 
-async fn ask(cluster: &Cluster, daemon: Option<&DaemonPod>) -> Result<NodeUsage, String> {
-    let Some(daemon) = daemon else { return Err("no daemon runs there".into()) };
+/// Asks the daemon that does the node's work.
+async fn ask(cluster: &Cluster, daemons: &HashMap<String, Vec<DaemonPod>>, node: &str) -> Result<NodeUsage, String> {
+    let Some(daemon) = daemons.get(node).and_then(|pods| pods.first()) else {
+        return Err("no daemon runs there".into());
+    };
     daemon.usage(cluster).await.map_err(|refusal| refusal.of("reach the daemon by pods/proxy"))
 }
