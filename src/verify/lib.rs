@@ -2,6 +2,7 @@
 
 pub mod cuda;
 mod judge;
+mod memory;
 mod probe;
 mod report;
 

@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -10,6 +10,10 @@ use vramshare_api::Mib;
 use vramshare_enforce::nvml::Nvml;
 
 use crate::cuda::{Address, Cuda, GRANULE, Handle};
+use crate::memory::{steady, whole_gpu};
+
+/// Half of any less would be too little managed memory to tell whether the limit counts it.
+const LEAST_FREE_FOR_PAGING: Mib = Mib(128);
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Probe {
@@ -73,7 +77,7 @@ pub fn run(probe: Probe, gpu: Option<&str>, limit: Mib) -> Result<Value> {
             })
         }
         Probe::Plain | Probe::Virtual | Probe::Exported => json!(fill_twice(&open()?, probe, limit)?),
-        Probe::Managed => json!(page(&open()?, limit)?),
+        Probe::Managed => json!(page(gpu, limit)?),
         Probe::Process | Probe::Context => json!(real_cost(probe, gpu.context("this needs --gpu")?)?),
     })
 }
@@ -91,11 +95,17 @@ fn fill_twice(cuda: &Cuda, kind: Probe, limit: Mib) -> Result<Filling> {
     Ok(Filling { first, second, free_and_total })
 }
 
-fn page(cuda: &Cuda, limit: Mib) -> Result<Paging> {
+fn page(gpu: Option<&str>, limit: Mib) -> Result<Paging> {
+    // NVML is loaded first: were libcuda to load it, it would be bound to the interposer.
+    let nvml = Nvml::beneath_the_interposer();
+    nvml.path()?;
+    let cuda = &Cuda::open(gpu)?;
     cuda.enter_context()?;
     let before = room(cuda, Probe::Plain, limit)?;
-    // Never more than is free, which would evict the pages of others.
-    let size = Mib(cuda.free_and_total()?.0.0 / 2).clamp(Mib(1), Mib(512));
+    // Never more than is really free, which would evict the pages of others. CUDA shows an unused request as free.
+    let free = whole_gpu(&nvml, &cuda.uuid()?)?.free;
+    ensure!(free >= LEAST_FREE_FOR_PAGING, "only {free} of the GPU are free");
+    let size = Mib(cuda.free_and_total()?.0.min(free).0 / 2).clamp(Mib(1), Mib(512));
     let Some(address) = cuda.allocate_managed(size)? else { return Ok(Paging { size: Mib(0), room: [before; 3] }) };
     let beside = room(cuda, Probe::Plain, limit)?;
     cuda.free(address)?;
@@ -105,8 +115,8 @@ fn page(cuda: &Cuda, limit: Mib) -> Result<Paging> {
 /// By NVML's figure for the whole GPU, so a neighbour that allocates meanwhile distorts it.
 fn real_cost(probe: Probe, gpu: &str) -> Result<Mib> {
     let nvml = Nvml::beneath_the_interposer();
-    let used = || nvml.memory(gpu)?.map(|memory| memory.used).context("this GPU does not report its memory");
-    let idle = used()?;
+    let used = || Ok(whole_gpu(&nvml, gpu)?.used);
+    let idle = steady(used)?;
     let cuda = Cuda::open(Some(gpu))?;
     cuda.create(GRANULE)?.context("the limit leaves no room")?;
     let started = used()?;
