@@ -40,6 +40,8 @@ class Share:
     def reset(self, limit: int = LIMIT) -> dict[str, str]:
         """Returns the environment of a limited program."""
         self.set_limit(limit)
+        # The request and the limit, which are equal for a fixed share.
+        self.file("limits", ".bounds").write_bytes(b"VRAMBND1" + struct.pack("<QQ", limit << 20, limit << 20))
         self.file("ledgers").write_bytes(bytes(LEDGER_BYTES))
         self.file("ledgers", ".exports").write_bytes(bytes(EXPORTS_BYTES))
         return {**os.environ, "LD_PRELOAD": str(PROGRAMS / "libvramshare.so")}
