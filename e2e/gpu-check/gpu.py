@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import subprocess
 import time
 from dataclasses import dataclass
@@ -32,6 +33,10 @@ class Gpu:
     name: str
     pci_address: str
     driver_version: str
+
+    def minor(self) -> int | None:
+        found = re.search(r"Minor Number\s*: (\d+)", nvidia_smi("-q", f"--id={self.uuid}"))
+        return int(found[1]) if found else None
 
     def memory(self, figure: str, env: dict[str, str] | None = None) -> int | None:
         """`total`, `reserved`, `used` or `free`; None where the GPU reports none."""

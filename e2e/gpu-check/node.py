@@ -5,20 +5,35 @@ from __future__ import annotations
 import ctypes
 import json
 import os
-import re
 import shlex
 import struct
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from gpu import Gpu, list_gpus, nvidia_smi
-from programs import PROGRAMS, VRAMSHARE, library_directories, mib, run, run_verify, verify_command
+from gpu import Gpu, list_gpus
+from programs import NOISE, PROGRAMS, VRAMSHARE, library_directories, mib, run, run_verify, verify_command
 from results import NotApplicable, NotRun, Results, require
 from session import LIMIT, PROCESS_OVERHEAD, STEP, Session
 from workload import command_for
 
 FIRST_BRANCH_WITH_CGROUP_LIMITS = 615
+
+
+def has_cgroup_limits(gpu: Gpu) -> bool:
+    return int(gpu.driver_version.split(".")[0]) >= FIRST_BRANCH_WITH_CGROUP_LIMITS
+
+
+def keep_open(gpu: Gpu) -> str:
+    """Until this process ends. Without persistence mode, each program would wait for the GPU to start anew."""
+    if has_cgroup_limits(gpu):
+        raise NotApplicable("from r615 that would hide a limit that vanishes when the GPU's last user closes it")
+    path = f"/dev/nvidia{gpu.minor()}"
+    try:
+        os.open(path, os.O_RDWR)
+    except OSError as error:
+        raise NotRun(str(error)) from error
+    return path
 
 
 def discover(driver_root: Path, prefix: list[str]) -> tuple[str, dict[str, Any]]:
@@ -40,14 +55,13 @@ def check_discovery(driver_root: Path) -> str:
     require(set(found) == {gpu.uuid for gpu in gpus}, f"the daemon finds {sorted(found)}, unlike nvidia-smi")
     for gpu in gpus:
         ours = found[gpu.uuid]
-        minor = re.search(r"Minor Number\s*: (\d+)", nvidia_smi("-q", f"--id={gpu.uuid}"))
         # nvidia-smi gives the domain eight digits, and no address at all where /sys does not show the GPU.
         address = ours["pciAddress"].zfill(len("00000000:1a:00.0"))
         for field, value, expected in [
             ("driverVersion", version, gpu.driver_version),
             ("productName", ours["productName"], gpu.name),
             ("pciAddress", address, address if gpu.pci_address.startswith("[") else gpu.pci_address.lower()),
-            ("minor", ours["minor"], int(minor[1]) if minor else None),
+            ("minor", ours["minor"], gpu.minor()),
         ]:
             require(value == expected, f"{field} of {gpu.uuid} is {value}, and {expected} by nvidia-smi")
         total = gpu.memory("total")
@@ -88,8 +102,10 @@ def check_process_list(driver_root: Path, gpu: Gpu, workload: list[str]) -> str:
     return f"{own}Mi listed, {used}Mi in use"
 
 
-def check_eviction(gpu: Gpu) -> str:
+def check_eviction(gpu: Gpu, has_context: bool) -> str:
     """A claim's request is safe from a neighbour's managed memory only if the driver evicts that."""
+    if not has_context:
+        raise NotRun("it needs a context")
     with Session(command_for("cuda-linear"), gpu) as owner, Session(command_for("cuda-managed"), gpu) as neighbour:
         require(owner.alloc(STEP) and neighbour.alloc(STEP), "the first allocations were refused")
         _, free = owner.info()
@@ -97,12 +113,13 @@ def check_eviction(gpu: Gpu) -> str:
         require(neighbour.alloc(managed), "managed memory was refused")
         _, left = owner.info()
         figures = f"{managed}Mi of it lowered the free figure from {free}Mi to {left}Mi"
+        require(free - left >= managed - NOISE, f"{figures}, so not all of it is on the GPU to be evicted")
         require(owner.alloc(free - 2 * STEP), f"{figures}, and could not be evicted")
         return f"{figures}, and was evicted"
 
 
 def check_cgroup(driver_root: Path, gpu: Gpu, results: Results) -> str:
-    if int(gpu.driver_version.split(".")[0]) < FIRST_BRANCH_WITH_CGROUP_LIMITS:
+    if not has_cgroup_limits(gpu):
         raise NotApplicable("the driver is older than r615")
     cgroup = Path(f"/sys/fs/cgroup/vramshare-gpu-check-{os.getpid()}")
     try:

@@ -8,8 +8,11 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 SECONDS_FOR_ONE = 90
+
+T = TypeVar("T")
 
 
 class Failed(Exception):
@@ -52,23 +55,35 @@ class Results:
         self.counts[verdict] += 1
         self.say(f"{verdict:<8}{name}: {detail}")
 
+    def in_time(self, work: Callable[..., T], *arguments: object) -> T:
+        seconds = min(SECONDS_FOR_ONE, self.deadline - time.monotonic())
+        if seconds < 1:
+            raise NotRun("no time is left")
+        # The alarm repeats, since cleaning up waits for a child, and one that is stuck in the driver never ends.
+        signal.setitimer(signal.ITIMER_REAL, seconds, 1)
+        try:
+            return work(*arguments)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def attempt(self, name: str, work: Callable[..., T], *arguments: object) -> T | None:
+        """Returns what the work gives, or records why it gave nothing."""
+        try:
+            return self.in_time(work, *arguments)
+        except (NotRun, subprocess.TimeoutExpired) as reason:
+            self.record("NOT RUN", name, str(reason))
+        except NotApplicable as reason:
+            self.record("n/a", name, str(reason))
+        except (Failed, OSError, ValueError, KeyError, subprocess.SubprocessError) as error:
+            self.record("FAILED", name, str(error))
+        return None
+
     def run(self, name: str, check: Callable[..., str], *arguments: object) -> bool:
         """A check returns what it measured. Says whether it passed."""
-        seconds = min(SECONDS_FOR_ONE, int(self.deadline - time.monotonic()))
-        try:
-            if seconds < 1:
-                raise NotRun("no time is left")
-            signal.alarm(seconds)
-            verdict, detail = "ok", check(*arguments)
-        except NotRun as reason:
-            verdict, detail = "NOT RUN", str(reason)
-        except NotApplicable as reason:
-            verdict, detail = "n/a", str(reason)
-        except (Failed, OSError, ValueError, KeyError, subprocess.SubprocessError) as error:
-            verdict, detail = "FAILED", str(error)
-        signal.alarm(0)
-        self.record(verdict, name, detail)
-        return verdict == "ok"
+        detail = self.attempt(name, check, *arguments)
+        if detail is not None:
+            self.record("ok", name, detail)
+        return detail is not None
 
     def conclude(self) -> int:
         passed, failed, not_run = (self.counts[verdict] for verdict in ("ok", "FAILED", "NOT RUN"))
