@@ -79,7 +79,7 @@ fn on_the_real_libraries_it_runs_all_that_needs_no_context() {
 fn gpu_check_passes_its_node_half_with_cgroup_limits() {
     let node = Node::up_bare("h100");
     let script = "install -D /dev/stdin /run/bin/nvidia-smi; e2e/gpu-check/pack /run/pack
-        PATH=/run/bin:$PATH OUT=/run/out /run/pack/run --only node";
+        PATH=/run/bin:$PATH OUT=/run/out /run/pack/run --only node --eviction";
     let printed = node.try_sh(script, "#!/bin/sh\nexec python3 e2e/nvml/nvidia_smi.py \"$@\"").text;
     for finding in [
         "ok discovery: 1 GPUs agree with nvidia-smi",
