@@ -14,6 +14,7 @@ demo:
 
 # TEST=name runs only the tests whose names contain it.
 test: lint build
+	e2e/build released
 	e2e/tools monitoring real-r535 real-r550 real-r595
 	$(TOOLS) cargo build $(CDI_CHECK)
 	trap 'e2e/cluster down --all' EXIT; \
@@ -29,6 +30,7 @@ lint:
 	$(TOOLS) ruff check
 	$(TOOLS) ruff format --check
 	$(TOOLS) mypy --strict $(shell git ls-files '*.py')
+	$(TOOLS) python3 e2e/imports.py
 	$(TOOLS) e2e/licences
 
 build:

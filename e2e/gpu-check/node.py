@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import json
 import os
@@ -140,4 +141,7 @@ def check_cgroup(driver_root: Path, gpu: Gpu, results: Results) -> str:
             script = f"""{join} && printf '{{"pid": %s, "bundle": "%s"}}' $$ "$0" | {shlex.join(hook)} && exec "$@" """
             return run_verify(["sh", "-c", script, bundle, *verify_command(gpu)], None, results, "cgroup")
     finally:
-        cgroup.rmdir()
+        # A probe that timed out may still be in it, which must not hide why the check ended.
+        with contextlib.suppress(OSError):
+            (cgroup / "cgroup.kill").write_text("1")
+            cgroup.rmdir()

@@ -7,22 +7,31 @@ use crate::{Node, wait_for};
 impl Node {
     /// An error is the API server's message. `PATCH` is a merge patch.
     pub async fn request(&self, method: &str, path: &str, body: &Value) -> Result<Value, String> {
-        let content_type = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
-        let request = http::Request::builder().method(method).uri(path).header("content-type", content_type);
-        let body = if body.is_null() { Vec::new() } else { body.to_string().into() };
-        self.client().request(request.body(body).unwrap()).await.map_err(|error| match error {
+        self.send(method, path, body).await.map_err(|error| match error {
             kube::Error::Api(status) => status.message,
             other => other.to_string(),
         })
+    }
+
+    async fn send(&self, method: &str, path: &str, body: &Value) -> kube::Result<Value> {
+        let content_type = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
+        let request = http::Request::builder().method(method).uri(path).header("content-type", content_type);
+        let body = if body.is_null() { Vec::new() } else { body.to_string().into() };
+        self.client().request(request.body(body).unwrap()).await
     }
 
     pub fn call(&self, method: &str, path: &str, body: &Value) -> Result<Value, String> {
         self.runtime.block_on(self.request(method, path, body))
     }
 
-    /// Null if it cannot be had.
+    /// Null only if the API server says that there is no such object. It waits out any other failure.
+    #[track_caller]
     pub fn get(&self, path: &str) -> Value {
-        self.call("GET", path, &Value::Null).unwrap_or_default()
+        wait_for(&format!("{path} can be read"), || match self.runtime.block_on(self.send("GET", path, &Value::Null)) {
+            Ok(object) => Some(object),
+            Err(kube::Error::Api(status)) if status.is_not_found() => Some(Value::Null),
+            Err(_) => None,
+        })
     }
 
     #[track_caller]

@@ -11,6 +11,7 @@ use std::sync::{Mutex, Once};
 use kube::config::Kubeconfig;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tokio::runtime::Runtime;
+use vramshare_enforce::files::{names_in, optional};
 
 pub fn repo() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
@@ -156,9 +157,37 @@ impl Node {
     /// Upgrades the chart, and waits until only the new daemon is left.
     #[track_caller]
     pub fn upgrade(&self, helm_arguments: &[&str]) {
+        self.assert_no_daemon_panicked();
         Outcome::of(self.cluster("install").args(helm_arguments), "").success();
+        self.wait_for_rollout();
+    }
+
+    #[track_caller]
+    pub fn wait_for_rollout(&self) {
         self.sh("kubectl rollout status -n vramshare daemonset/vramshare --timeout=90s");
         crate::eventually("the old daemon has gone", || self.list("/api/v1/namespaces/vramshare/pods").len() <= 1);
+    }
+
+    /// A pod's log goes with the pod, so this comes before a daemon's pod is removed, and at the end of every test.
+    #[track_caller]
+    pub fn assert_no_daemon_panicked(&self) {
+        assert_eq!(self.daemon_panic(), None);
+    }
+
+    fn daemon_panic(&self) -> Option<String> {
+        let mut logs = vec![self.state().join("daemon.log")];
+        let pods = self.path("/var/log/pods");
+        for pod in names_in(&pods).unwrap().iter().filter(|pod| pod.starts_with("vramshare_")) {
+            let directory = pods.join(pod).join("vramshare");
+            logs.extend(names_in(&directory).unwrap().iter().map(|name| directory.join(name)));
+        }
+        for log in logs {
+            let text = optional(fs::read_to_string(log)).unwrap().unwrap_or_default();
+            if let Some(start) = text.find("panicked at") {
+                return Some(text[start..].into());
+            }
+        }
+        None
     }
 }
 
@@ -169,7 +198,11 @@ impl Drop for Node {
                 timeout 5 kubectl get pods -A; timeout 5 kubectl get events --field-selector type=Warning | tail -n 20";
             eprintln!("{}", self.try_sh(script, "").text);
         }
+        let panic = self.daemon_panic();
         let outcome = Outcome::of(&mut self.cluster("down"), "");
-        assert!(outcome.code == 0 || std::thread::panicking(), "{}", outcome.text);
+        if !std::thread::panicking() {
+            assert_eq!(panic, None);
+            outcome.success();
+        }
     }
 }

@@ -1,6 +1,8 @@
 //! Pods and claims in the default namespace, and what they leave on the node.
 
 use std::fs;
+use std::io::Write;
+use std::net::TcpStream;
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
@@ -134,16 +136,21 @@ impl Node {
         eventually("nothing is left on the node", || self.traces().is_empty());
     }
 
-    /// The body of one of the daemon's HTTP pages.
+    /// The body of one of the daemon's HTTP pages, or a line that says why there is none.
     pub fn daemon_page(&self, page: &str) -> String {
-        let address = self.list("/api/v1/namespaces/vramshare/pods").first().map(|pod| pod["status"]["podIP"].clone());
-        let address = address.as_ref().and_then(Value::as_str).unwrap_or("127.0.0.1");
-        let fetch = || {
-            use std::io::Write;
-            let mut stream = std::net::TcpStream::connect((address, 9410))?;
+        let fetch = |address: &str| {
+            let mut stream = TcpStream::connect((address, 9410))?;
             stream.write_all(format!("GET {page} HTTP/1.0\r\n\r\n").as_bytes())?;
             std::io::read_to_string(stream)
         };
-        fetch().ok().and_then(|response| Some(response.split_once("\r\n\r\n")?.1.into())).unwrap_or_default()
+        // A daemon outside a pod is tried first, which needs no API server.
+        let response = fetch("127.0.0.1").or_else(|error| {
+            let pods = self.list("/api/v1/namespaces/vramshare/pods");
+            fetch(pods.first().and_then(|pod| pod["status"]["podIP"].as_str()).ok_or(error)?)
+        });
+        match response {
+            Ok(response) => response.split_once("\r\n\r\n").map_or("the answer is cut short", |(_, body)| body).into(),
+            Err(error) => format!("the daemon does not answer: {error}"),
+        }
     }
 }

@@ -96,7 +96,7 @@ fn idle_memory_is_lent_and_taken_back_under_pressure() {
     node.set_policy(json!({"borrowing": "Idle"}));
     node.wait_for_limits("greedy", "10Gi/70Gi");
     let borrowers = [node.workload("greedy", &[]).holding("55Gi"), node.workload("modest", &[]).holding("15Gi")];
-    let_the_watchdog_look();
+    let_the_watchdog_look(&node);
     assert_undisturbed(&node, "greedy");
 
     let owner = node.workload("owner", &[]).holding("9Gi");
@@ -141,7 +141,7 @@ fn the_watchdog_mends_drift_and_stops_only_on_sound_readings() {
         cheat.ask("alloc 20Gi") == "granted"
     });
     node.sh(&format!("setsid -f gpu-alloc 52Gi --hold --gpu {gpu} >/dev/null 2>&1"));
-    let_the_watchdog_look();
+    let_the_watchdog_look(&node);
     assert_undisturbed(&node, "job");
 
     node.service("freeze", "apiserver");
@@ -150,7 +150,7 @@ fn the_watchdog_mends_drift_and_stops_only_on_sound_readings() {
     node.service("thaw", "apiserver");
     assert_contains(&wait_until_stopped(&node, "job"), "It got round its limit");
     eventually("the job has failed", || node.pod("job")["status"]["phase"] == "Failed");
-    let_the_watchdog_look();
+    let_the_watchdog_look(&node);
     assert_undisturbed(&node, "honest");
     drop(honest);
     node.end_all();
@@ -174,7 +174,7 @@ fn pinned_memory_outside_all_claims_is_not_lent_and_managed_memory_is() {
     }
     let borrower = node.workload("borrower", &[]).holding("50Gi");
     let owner = owner.holding("10Gi");
-    let_the_watchdog_look();
+    let_the_watchdog_look(&node);
     ["owner", "borrower"].iter().for_each(|pod| assert_undisturbed(&node, pod));
     drop((owner, borrower));
     node.end_all();

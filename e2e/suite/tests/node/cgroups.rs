@@ -131,7 +131,7 @@ fn memory_from_before_the_limit_is_taken_out_of_it() {
 
     node.wait_for_limits("pod", "4Gi/4Gi");
     assert!(node.allocates("pod", "4Gi") && !node.allocates("pod", "5Gi"));
-    let_the_watchdog_look();
+    let_the_watchdog_look(&node);
     assert_contains(&node.sh("vramshare inspect --driver-root /run/nvidia/driver"), "used 6Gi");
     assert_eq!(early.ask("free"), "freed");
     node.wait_for_limits("pod", "10Gi/10Gi");

@@ -89,7 +89,7 @@ fn damaged_files_are_mended_and_newer_records_left_alone() {
 
     fs::write(&spec, good_spec.replace("limit=20Gi", "limit=80Gi")).unwrap();
     eventually("an edit is undone", || cdi_text(&node, "hurt") == good_spec);
-    node.sh("rm /run/cdi/* /var/lib/kubelet/plugins/gpu.vramshare.io/bin/vramshare-hook");
+    node.sh("rm /run/cdi/* /var/lib/kubelet/plugins/gpu.vramshare.io/bin/vramshare-hook-*");
     fs::write(&hurt, "garbage").unwrap();
     fs::write(&holders, "garbage").unwrap();
     eventually("all is back", || cdi_text(&node, "hurt") == good_spec && fs::read(&hurt).unwrap() == good_record);
@@ -187,4 +187,20 @@ fn a_failing_disk_or_api_server_fails_only_new_claims() {
     assert_undisturbed(&node, "running");
     assert_eq!(node.limits("running"), "8Gi/8Gi");
     node.end_all();
+}
+
+#[test]
+fn a_refused_status_is_written_once_the_right_is_granted() {
+    let node = Node::up("h100");
+    let set_verbs = |verbs: &str| {
+        let patch = format!(r#"[{{"op": "replace", "path": "/rules/2/verbs", "value": ["{verbs}"]}}]"#);
+        node.sh(&format!("kubectl patch clusterrole vramshare --type=json -p '{patch}'"))
+    };
+    set_verbs("get");
+    node.run("pod", json!({"limit": "4Gi"}));
+    eventually("the write is refused", || {
+        node.sh("kubectl logs -n vramshare daemonset/vramshare").contains("cannot write the claim's status")
+    });
+    set_verbs("patch");
+    eventually("the status is there", || node.get(&format!("{CLAIMS}/pod"))["status"]["devices"].is_array());
 }

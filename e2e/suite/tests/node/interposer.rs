@@ -97,7 +97,7 @@ fn borrowing_and_the_kill_switch_work_as_with_cgroups() {
     node.set_policy(json!({"enforcement": "Auto"}));
     assert_contains(&node.wait_for_event("during", "RestartNeeded"), "not limited until it restarts");
     assert_eq!(owner.ask("alloc 50Gi"), "out of memory");
-    let_the_watchdog_look();
+    let_the_watchdog_look(&node);
     assert_undisturbed(&node, "during");
     node.restart("during");
     assert!(!node.allocates("during", "20Gi"));

@@ -12,6 +12,7 @@ mod policy;
 mod real_libraries;
 mod restarts;
 mod sick_gpus;
+mod upgrades;
 mod verify;
 
 use std::fs;
@@ -23,8 +24,10 @@ use sim_driver::{Code, Fault};
 const ENFORCEMENT: &str = "/attributes/enforcement/string";
 const MEMORY: &str = "/capacity/memory/value";
 
+/// Waits for the file, so that a missing one cannot pass for one that lacks something.
+#[track_caller]
 fn cdi_text(node: &Node, claim: &str) -> String {
-    fs::read_to_string(node.cdi_file(&node.uid(claim))).unwrap_or_default()
+    wait_for("the CDI file can be read", || fs::read_to_string(node.cdi_file(&node.uid(claim))).ok())
 }
 
 /// Makes a call to the simulated driver fail with `code`, or hang.
@@ -38,6 +41,7 @@ fn heal(node: &Node) {
 
 /// Takes the daemon's pod off the node, or lets it back and waits until it is ready.
 fn set_daemon_present(node: &Node, is_present: bool) {
+    node.assert_no_daemon_panicked();
     let selector = if is_present { Value::Null } else { json!({"nowhere": "true"}) };
     let patch = json!({"spec": {"template": {"spec": {"nodeSelector": selector}}}});
     node.call("PATCH", "/apis/apps/v1/namespaces/vramshare/daemonsets/vramshare", &patch).unwrap();
@@ -69,7 +73,14 @@ fn assert_undisturbed(node: &Node, pod: &str) {
     );
 }
 
-/// Gives the watchdog time for more than three readings.
-fn let_the_watchdog_look() {
-    std::thread::sleep(std::time::Duration::from_secs(5));
+/// Waits for more readings than a stop takes, sound or not. The node must have one GPU in use.
+#[track_caller]
+fn let_the_watchdog_look(node: &Node) {
+    let readings = || {
+        let page = node.daemon_page("/metrics");
+        let series = page.lines().filter(|line| line.starts_with("vramshare_watchdog_readings_total"));
+        series.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).reduce(|sum, count| sum + count)
+    };
+    let before = wait_for("the daemon shows its readings", readings);
+    eventually("the watchdog has taken five readings", || readings() >= Some(before + 5));
 }

@@ -60,7 +60,7 @@ fn the_kill_switch_lifts_limits_and_switching_back_restores_them() {
     assert!(!cdi_text(&node, "during").contains("hook") && !cdi_text(&node, "before").contains("hook"));
     node.submit("counted", json!({"limit": "10Gi"}));
     node.wait_for_event("counted", "cannot allocate all claims");
-    let_the_watchdog_look();
+    let_the_watchdog_look(&node);
     assert_eq!(over.ask("free"), "freed");
 
     node.set_policy(json!({"enforcement": "Auto"}));
@@ -98,7 +98,7 @@ fn a_daemon_that_restarts_without_the_api_server_keeps_the_last_policy() {
     eventually("the CDI file is back", || spec.exists());
     let written: Value = std::fs::read_to_string(&spec).unwrap().parse().unwrap();
     assert_eq!(written["devices"][0]["annotations"]["vramshare.io/limit"], "16Gi");
-    let_the_watchdog_look();
+    let_the_watchdog_look(&node);
     assert_eq!(node.cgroup_limits(&cgroup, 0), "8Gi/16Gi");
 }
 

@@ -1,6 +1,6 @@
 //! The kubelet, the node and the daemon coming back.
 
-use std::fs::{self, File};
+use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use e2e::manifest::{CLAIMS, PODS};
@@ -71,14 +71,12 @@ fn no_pod_is_placed_before_the_kubelet_knows_the_driver() {
 }
 
 #[test]
-fn an_upgrade_fails_no_pod_and_rewrites_no_file_in_use() {
+fn an_upgrade_fails_no_pod_and_removes_no_file_in_use() {
     let node = Node::up("h100-r580");
     node.run("survivor", json!({"limit": "4Gi"}));
-    // The installed hook is made to differ from the image's, as that of an older release would.
-    node.sh("cd /var/lib/kubelet/plugins/gpu.vramshare.io/bin; { cat vramshare-hook; echo old; } >new; chmod +x new; mv new vramshare-hook");
-    let (hook, old_library) = (node.plugin_file("bin/vramshare-hook"), node.plugin_file("lib/libvramshare-old.so"));
-    fs::write(&old_library, "").unwrap();
-    let (old_hook, old_content) = (File::open(&hook).unwrap(), fs::read(&hook).unwrap());
+    // These stand for the files of an older release.
+    let old_files = ["bin/vramshare-hook-old", "lib/libvramshare-old.so"].map(|name| node.plugin_file(name));
+    old_files.iter().for_each(|path| fs::write(path, "").unwrap());
 
     let (is_done, overlapped) = (AtomicBool::new(false), AtomicBool::new(false));
     let churn = |lane: usize| {
@@ -107,14 +105,10 @@ fn an_upgrade_fails_no_pod_and_rewrites_no_file_in_use() {
         node.list("/api/v1/namespaces/default/events?fieldSelector=type%3DWarning,involvedObject.kind%3DPod"),
         [Value::Null; 0]
     );
-    let mut still_there = Vec::new();
-    std::io::Read::read_to_end(&mut &old_hook, &mut still_there).unwrap();
-    assert!(still_there == old_content && fs::read(&hook).unwrap() != old_content);
     assert_undisturbed(&node, "survivor");
     assert!(!node.allocates("survivor", "5Gi"));
     assert_eq!(sockets(&node).len(), 2);
-    assert!(old_library.exists(), "a claim may still name it");
+    assert!(old_files.iter().all(|path| path.exists()), "a claim may still name them");
     node.end_all();
-    node.upgrade(&["--set", "logLevel=warn"]);
-    eventually("the old library is gone", || !old_library.exists());
+    eventually("the old files are gone", || old_files.iter().all(|path| !path.exists()));
 }

@@ -117,6 +117,34 @@ fn without_a_spec_file_the_toolkit_runs_and_is_kept_from_a_lost_gpu() {
     let hook = node.plugin_file("bin/nvidia-cdi-hook");
     fs::remove_file(&hook).unwrap();
     eventually("the toolkit's hook is back", || hook.exists());
+
+    // A toolkit that hangs or fails keeps new claims away, and is not taken for a lost GPU.
+    for (script, complaint) in [("exec sleep 600", "did not end within 30s"), ("echo no >&2; exit 1", "failed: no")] {
+        node.try_sh("install /dev/stdin /run/toolkit/nvidia-ctk", &format!("#!/bin/sh\n{script}")).success();
+        node.configure(|machine| machine.gpus[3].lost = true);
+        wait_until_unready(&node, complaint);
+    }
+    node.wait_for_device(TAINT, "gpu.vramshare.io/unavailable");
+    let usage: Value = node.daemon_page("/usage").parse().unwrap();
+    assert_eq!(usage["problems"][0]["kind"], "Toolkit");
+    assert_eq!(usage.to_string().matches("the GPU is lost").count(), 1);
+}
+
+#[test]
+fn running_pods_stay_healthy_when_the_drivers_package_is_replaced() {
+    let node = Node::up("h100");
+    node.run("pod", json!({"limit": "4Gi"}));
+    let_the_watchdog_look(&node);
+    let rename = |from, to| node.sh(&format!("cd /run/nvidia/driver/usr/lib64; mv {from} {to}"));
+    rename("libnvidia-ml.so.1", "gone");
+    node.wait_for_event("gpu-node", "files cannot be given to new containers");
+    node.wait_for_device(TAINT, "gpu.vramshare.io/unavailable");
+    let_the_watchdog_look(&node);
+    assert_eq!(node.container_status("pod")["allocatedResourcesStatus"][0]["resources"][0]["health"], "Healthy");
+
+    rename("gone", "libnvidia-ml.so.1");
+    node.wait_for_device(TAINT, Value::Null);
+    assert_undisturbed(&node, "pod");
 }
 
 #[test]
@@ -130,10 +158,10 @@ fn a_sick_gpu_is_tainted_and_reported_until_it_recovers() {
     };
     let raise = |xid| node.driver::<()>(&Call::RaiseXid { gpu: node.gpu(0), xid }).unwrap();
     wait_for_health("Healthy");
-    let_the_watchdog_look();
+    let_the_watchdog_look(&node);
     let slices = node.slices();
     [13, 31, 43].into_iter().for_each(raise);
-    let_the_watchdog_look();
+    let_the_watchdog_look(&node);
     assert_eq!(node.slices(), slices, "an application's Xid changes nothing");
 
     raise(48);
