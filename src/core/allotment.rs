@@ -74,7 +74,7 @@ impl Allotment {
     /// The largest borrower ranks highest, so that as few as possible are affected. But a recall stays with a borrower
     /// that is answering it: otherwise it would pass to the next largest, and back, and never fall due.
     pub fn victim_rank(&self, used: Option<Mib>) -> impl Ord + Copy + use<> {
-        (self.is_being_recalled(used), self.legitimate_use(used) - self.bounds.request)
+        (self.is_being_recalled(used), used.unwrap_or(self.grandfathered) - self.bounds.request)
     }
 }
 

@@ -201,6 +201,12 @@ mod tests {
     }
 
     #[test]
+    fn a_shortage_that_a_bypass_caused_is_not_laid_on_an_honest_borrower() {
+        let containers = [[10, 80, 80, 26], [10, 20, 20, 52], [20, 20, 20, 0]];
+        assert_eq!(first_stop(&idle(), &containers, 0, |_| true), Some((2, 1, Cause::Bypass)));
+    }
+
+    #[test]
     fn a_container_within_its_request_is_safe_whatever_else_uses_the_gpu() {
         assert_eq!(first_stop(&idle(), &[[30, 80, 80, 30], [30, 80, 80, 1]], 49, |_| true), None);
     }

@@ -1,6 +1,7 @@
 //! A container that holds shares of one GPU, as it is stored.
 //!
-//! Two releases rewrite these entries during an upgrade, so each keeps the fields that it does not know.
+//! Two releases rewrite these entries during an upgrade, so each keeps the fields of a container and of a share that it
+//! does not know.
 
 use std::fmt;
 

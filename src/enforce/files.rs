@@ -67,7 +67,8 @@ fn create_staged(staged: &Path) -> io::Result<File> {
 
 /// Content that replaces a file is synced before the rename, so that a power cut leaves the old or the new.
 ///
-/// A first file has nothing to lose and is synced after it, when one flush covers both its content and its name.
+/// A first file is synced after it, when one flush covers both its content and its name. A power cut before the call
+/// returns can leave that file empty, which its readers take for damage and repair.
 fn rename_on_disk(staged: &Path, path: &Path) -> io::Result<()> {
     let file = File::open(staged)?;
     if path.exists() {
@@ -137,7 +138,7 @@ impl From<Metadata> for Stamp {
     }
 }
 
-/// Takes the lock at `path`, which is held until the file is dropped. Without a timeout it waits for as long as it takes.
+/// Takes the lock at `path`, which is held until the file is dropped. Without a timeout it waits until that is free.
 pub fn lock(path: &Path, timeout: Option<Duration>) -> Result<File> {
     let open = || OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path);
     let file = open().or_else(|_| fs::create_dir_all(directory_of(path)).and_then(|()| open()));

@@ -183,6 +183,9 @@ mod tests {
         newer["running"][0]["parts"][0]["compute"] = json!({"request": 30});
         newer["running"][0]["parts"][0]["limiter"] = json!({"firmware": {"slot": 3}});
         assert_eq!(json!(read(&newer)), newer);
+
+        newer["running"][0]["parts"][1]["limiter"] = json!({"interposer": {"name": 7}});
+        assert!(serde_json::from_value::<Containers>(newer).is_err(), "damage does not pass for a newer limiter");
     }
 
     #[test]

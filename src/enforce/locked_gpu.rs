@@ -44,7 +44,7 @@ impl<'a> LockedGpu<'a> {
     }
 
     /// Gives a container a share, beside any that it has. [`Self::rebalance`] then sets its limits.
-    pub fn admit(&mut self, name: &ContainerName, cgroup: &Cgroup, share: ConsumerShare) -> &mut LimitedContainer {
+    pub fn register(&mut self, name: &ContainerName, cgroup: &Cgroup, share: ConsumerShare) -> &mut LimitedContainer {
         let running = &mut self.containers.running;
         let known = running.extract_if(.., |container| container.cgroup == *cgroup).next();
         let mut container = known.unwrap_or_else(|| LimitedContainer::new(name.clone(), cgroup.clone()));
@@ -55,12 +55,17 @@ impl<'a> LockedGpu<'a> {
     }
 
     /// The same for a container that ran without limits. What it took then is recalled with the usual grace.
-    pub fn admit_running(&mut self, name: &ContainerName, cgroup: &Cgroup, share: ConsumerShare) {
-        let container = self.admit(name, cgroup, share);
+    pub fn register_running(&mut self, name: &ContainerName, cgroup: &Cgroup, share: ConsumerShare) -> Result<()> {
+        let has_uncharged = share.limiter.operations().is_some_and(|operations| operations.misses_earlier_memory());
+        let container = self.register(name, cgroup, share);
         container.grandfathered = Mib::MAX;
-        container.uncharged = Some(Mib(0));
-        // Without a reading the watchdog still holds it to its ceiling.
-        let _ = self.update_uncharged();
+        if has_uncharged {
+            container.uncharged = Some(Mib(0));
+            // Without a reading the watchdog still holds it to its ceiling.
+            let changed = self.update_uncharged().unwrap_or_default();
+            self.set_again(&changed)?;
+        }
+        Ok(())
     }
 
     /// Gives every container the amounts and the ceiling that the config calls for.

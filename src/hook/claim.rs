@@ -59,14 +59,14 @@ impl Claim {
         start_nvml_if_needed(&own, &directory, nvml)?;
 
         // The hook's own timeout ends the wait.
-        let mut gpu = LockedGpu::lock(&directory, nvml, None)?;
-        check_consumers(share, &gpu.other_consumers(cgroup, &own))?;
+        let mut locked = LockedGpu::lock(&directory, nvml, None)?;
+        check_consumers(share, &locked.other_consumers(cgroup, &own))?;
         if let Some(operations) = own.limiter.operations() {
             operations.create()?;
         }
         let namespace = self.name.split('/').next().unwrap_or_default();
-        gpu.admit(&state.container_name(namespace), cgroup, own);
-        gpu.rebalance()
+        locked.register(&state.container_name(namespace), cgroup, own);
+        locked.rebalance()
     }
 }
 

@@ -76,17 +76,19 @@ where
     events.filter_map(pause_after_error).boxed()
 }
 
-pub enum Written {
+pub enum WriteOutcome {
     Accepted,
     Refused(Box<kube::core::Status>),
     /// The API server is down, slow or overloaded.
     Unavailable,
 }
 
-pub async fn write_api<T>(request: impl Future<Output = kube::Result<T>>) -> Written {
+pub async fn write_api<T>(request: impl Future<Output = kube::Result<T>>) -> WriteOutcome {
     match tokio::time::timeout(API_TIMEOUT, request).await {
-        Ok(Ok(_)) => Written::Accepted,
-        Ok(Err(kube::Error::Api(refusal))) if refusal.code < 500 && refusal.code != 429 => Written::Refused(refusal),
-        _ => Written::Unavailable,
+        Ok(Ok(_)) => WriteOutcome::Accepted,
+        Ok(Err(kube::Error::Api(refusal))) if refusal.code < 500 && refusal.code != 429 => {
+            WriteOutcome::Refused(refusal)
+        }
+        _ => WriteOutcome::Unavailable,
     }
 }

@@ -12,7 +12,7 @@ pub const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The kubelet, CDI and run directories must have the same paths here as on the host.
 #[derive(Args, Clone)]
-pub struct Config {
+pub struct Paths {
     /// Where the NVIDIA driver is installed on the host
     #[arg(long, global = true, env = "VRAMSHARE_DRIVER_ROOT", default_value = "/")]
     pub driver_root: PathBuf,
@@ -49,7 +49,7 @@ pub struct RunOptions {
     pub log_level: tracing::Level,
 }
 
-impl Config {
+impl Paths {
     /// Where a host path is visible here.
     pub fn mounted(&self, host_path: &Path) -> PathBuf {
         self.host_root.join(host_path.strip_prefix("/").unwrap_or(host_path)).components().collect()
@@ -113,7 +113,7 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
 }
 
 #[cfg(test)]
-impl Config {
+impl Paths {
     /// With every directory below `root`.
     pub fn below(root: &Path) -> Self {
         Self {

@@ -1,12 +1,10 @@
 //! Wires the daemon's tasks together. Each gets only the handles that it uses.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
-use vramshare_enforce::files;
 
 use crate::claims::fetch::Fetcher;
 use crate::claims::gc::{Collector, GcRequests};
@@ -14,7 +12,7 @@ use crate::claims::node_lock::NodeLock;
 use crate::claims::prepare::Preparer;
 use crate::claims::repair::Repairer;
 use crate::claims::store::ClaimStore;
-use crate::config::{Config, RunOptions};
+use crate::config::{Paths, RunOptions};
 use crate::events::Events;
 use crate::http::Pages;
 use crate::inputs::policy::PolicyFollower;
@@ -32,33 +30,33 @@ use crate::outputs::status::StatusWriter;
 use crate::outputs::usage::Readings;
 use crate::readiness::{Problems, Registration};
 use crate::sockets::Sockets;
-use crate::tasks::{Tasks, blocking};
+use crate::tasks::Tasks;
 use crate::watchdog::handles::{Handles, Reporters};
-use crate::{client, events, watchdog};
+use crate::{client, events, leader, watchdog};
 
-pub async fn run(config: Config, options: RunOptions) -> Result<()> {
+pub async fn run(paths: Paths, options: RunOptions) -> Result<()> {
     let stop_signal = stop_signal()?;
-    let config = Arc::new(config);
+    let paths = Arc::new(paths);
     let node_name = &options.node_name;
     let client = client::connect().await.context("cannot make a Kubernetes client")?;
     let mut tasks = Tasks::default();
 
     let (events, unsent) = Events::new(node_name);
     tasks.spawn("the sender of Events", events::send_all(client.clone(), unsent));
-    let (store, claims) = ClaimStore::new(config.clone(), events.clone());
+    let (store, claims) = ClaimStore::new(paths.clone(), events.clone());
 
     // Inputs.
-    let sessions = Arc::new(Sessions::new(config.mounted(&config.driver_root)));
-    let (poller, inventory) = Poller::new(config.clone(), &options, claims.clone(), sessions.clone());
+    let sessions = Arc::new(Sessions::new(paths.mounted(&paths.driver_root)));
+    let (poller, inventory) = Poller::new(paths.clone(), &options, claims.clone(), sessions.clone());
     tasks.spawn("GPU discovery", poller.run());
-    let (follower, settings) = PolicyFollower::new(&config, &options, events.clone());
+    let (follower, settings) = PolicyFollower::new(&paths, &options, events.clone());
     tasks.spawn("the policy's watch", follower.run(client.clone()));
     let inputs = Inputs { inventory, settings };
 
     // The socket comes before the files, since it is what keeps another daemon from removing them.
-    let sockets = Sockets::new(&config);
+    let sockets = Sockets::new(&paths);
     let listener = sockets.dra.listen()?;
-    let node_lock = NodeLock::new(store, NodeFiles::new(config.clone(), Installer::new(&config)?), inputs.clone());
+    let node_lock = NodeLock::new(store, NodeFiles::new(paths.clone(), Installer::new(&paths)?), inputs.clone());
     node_lock.run(|locked, _| locked.files.installer.install()).await?;
 
     // What every daemon does.
@@ -70,7 +68,7 @@ pub async fn run(config: Config, options: RunOptions) -> Result<()> {
     let registration = watch::Sender::new(Registration::StandingBy);
     let sharing_is_served = watch::Sender::new(true);
     let collector = Collector {
-        config: config.clone(),
+        paths: paths.clone(),
         node_name: node_name.clone(),
         node_lock: node_lock.clone(),
         fetcher: fetcher.clone(),
@@ -102,28 +100,30 @@ pub async fn run(config: Config, options: RunOptions) -> Result<()> {
     };
     let status = StatusWriter { client, node_name: node_name.clone(), inputs: inputs.clone(), claims: claims.clone() };
     let repairer = Repairer {
-        config: config.clone(),
+        paths: paths.clone(),
         node_lock: node_lock.clone(),
         inputs: inputs.clone(),
         socket: sockets.dra.clone(),
         problems,
     };
     let handles =
-        Handles { config: config.clone(), inputs: inputs.clone(), claims: claims.clone(), sessions: sessions.clone() };
+        Handles { paths: paths.clone(), inputs: inputs.clone(), claims: claims.clone(), sessions: sessions.clone() };
     let reporters = Reporters { events: events.clone(), metrics: metrics.clone(), readings };
+    let make_way = leader::make_way_if_broken(inputs.clone(), sockets.registration.clone());
     let start_leading = |tasks: &mut Tasks| {
+        tasks.spawn("the check of its own health", make_way);
         tasks.spawn("the ResourceSlice's publisher", publisher.run());
         tasks.spawn("the writer of claims' status", status.run());
         tasks.spawn("the repair of files", repairer.run());
         tasks.spawn("the clearing of inherited limits", watchdog::inherited::run(handles.clone()));
         tasks.spawn("the watchdog", watchdog::threads::run(handles, reporters));
     };
-    tasks.spawn("the leader", lead(config.run_dir.join("leader.lock"), start_leading));
+    tasks.spawn("the leader", leader::lead(paths.run_dir.join("leader.lock"), start_leading));
 
     // The kubelet's side.
     let health = Health::new(node_name.clone(), inputs.inventory.clone(), claims.clone());
     let preparer = Preparer {
-        config,
+        paths,
         node_name: node_name.clone(),
         node_lock,
         fetcher,
@@ -141,14 +141,6 @@ pub async fn run(config: Config, options: RunOptions) -> Result<()> {
         error = tasks.first_to_end() => Err(error),
         outcome = server.run(stop_signal) => outcome,
     }
-}
-
-/// During an upgrade two daemons serve the kubelet, but only the one with the lock does the rest.
-async fn lead(lock: PathBuf, start: impl FnOnce(&mut Tasks)) -> Result<()> {
-    let _lock = blocking(move || files::lock(&lock, None)).await?;
-    let mut tasks = Tasks::default();
-    start(&mut tasks);
-    Err(tasks.first_to_end().await)
 }
 
 fn stop_signal() -> Result<impl Future<Output = ()>> {

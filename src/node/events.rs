@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use vramshare_api::DRIVER;
 use vramshare_api::report::{EventDetails, Reason};
 
-use crate::client::{Written, retry_pause, write_api};
+use crate::client::{WriteOutcome, retry_pause, write_api};
 
 /// Past this many unsent Events, further ones are only logged.
 const BACKLOG: usize = 256;
@@ -99,9 +99,9 @@ async fn send(client: &Client, event: &Event) {
     let api = Api::<Event>::namespaced(client.clone(), event.metadata.namespace.as_deref().unwrap_or_default());
     loop {
         match write_api(api.create(&Default::default(), event)).await {
-            Written::Accepted => return,
-            Written::Refused(refusal) => return tracing::warn!("an Event was refused: {}", refusal.message),
-            Written::Unavailable => tokio::time::sleep(retry_pause()).await,
+            WriteOutcome::Accepted => return,
+            WriteOutcome::Refused(refusal) => return tracing::warn!("an Event was refused: {}", refusal.message),
+            WriteOutcome::Unavailable => tokio::time::sleep(retry_pause()).await,
         }
     }
 }

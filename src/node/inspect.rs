@@ -16,7 +16,7 @@ use vramshare_enforce::share::Share;
 
 use crate::cdi::Spec;
 use crate::claims::store::{claims_on_disk, read_record};
-use crate::config::Config;
+use crate::config::Paths;
 
 #[derive(Default)]
 struct Inspection {
@@ -24,14 +24,14 @@ struct Inspection {
     mismatches: u32,
 }
 
-pub fn run(config: &Config) -> Result<ExitCode> {
+pub fn run(paths: &Paths) -> Result<ExitCode> {
     let mut inspection = Inspection::default();
-    for uid in claims_on_disk(config)? {
-        let outcome = inspection.claim(config, &uid);
+    for uid in claims_on_disk(paths)? {
+        let outcome = inspection.claim(paths, &uid);
         inspection.flag(outcome);
     }
-    let nvml = Nvml::new(&config.mounted(&config.driver_root));
-    for directory in GpuStateDir::all(&config.run_dir) {
+    let nvml = Nvml::new(&paths.mounted(&paths.driver_root));
+    for directory in GpuStateDir::all(&paths.run_dir) {
         let outcome = inspection.gpu(&directory, &nvml);
         inspection.flag(outcome);
     }
@@ -47,9 +47,9 @@ impl Inspection {
         }
     }
 
-    fn claim(&mut self, config: &Config, uid: &str) -> Result<()> {
-        let claim = read_record(config, uid).map_err(|why| anyhow!("the record of claim {uid} {why}"))?;
-        println!("Claim {} ({uid})\n  CDI file {}", claim.full_name(), config.claim_cdi_file(uid).display());
+    fn claim(&mut self, paths: &Paths, uid: &str) -> Result<()> {
+        let claim = read_record(paths, uid).map_err(|why| anyhow!("the record of claim {uid} {why}"))?;
+        println!("Claim {} ({uid})\n  CDI file {}", claim.full_name(), paths.claim_cdi_file(uid).display());
         for device in &claim.devices {
             let given = match (device.access, device.resources) {
                 (Access::Admin, _) => "admin access".into(),
@@ -62,7 +62,7 @@ impl Inspection {
                 *sum = *sum + reserved;
             }
         }
-        check_hook(config, &claim)
+        check_hook(paths, &claim)
     }
 
     fn gpu(&mut self, directory: &GpuStateDir, nvml: &Nvml) -> Result<()> {
@@ -81,12 +81,12 @@ impl Inspection {
     }
 }
 
-fn check_hook(config: &Config, claim: &PreparedClaim) -> Result<()> {
-    let spec = Spec::read(&config.claim_cdi_file(&claim.uid)).context("the CDI file cannot be read")?;
+fn check_hook(paths: &Paths, claim: &PreparedClaim) -> Result<()> {
+    let spec = Spec::read(&paths.claim_cdi_file(&claim.uid)).context("the CDI file cannot be read")?;
     let arguments = spec.container_edits.hooks.iter().flat_map(|hook| &hook.args);
     let shares: Vec<Share> = arguments.filter_map(|argument| argument.strip_prefix("--share=")?.parse().ok()).collect();
     for (index, gpu, resources) in claim.shares() {
-        let is_enforced = GpuStateDir::new(&config.run_dir, gpu).config()?.enforced;
+        let is_enforced = GpuStateDir::new(&paths.run_dir, gpu).config()?.enforced;
         let has_hook = shares.iter().any(|it| it.index == index && it.gpu == gpu && it.resources == resources);
         let request = &claim.devices[index].request_name;
         ensure!(has_hook == is_enforced, "the CDI file's hook does not match the record for {request}");

@@ -10,6 +10,7 @@ mod http;
 mod inputs;
 mod inspect;
 mod kubelet;
+mod leader;
 mod outputs;
 mod readiness;
 mod sockets;
@@ -21,7 +22,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
-use config::Config;
+use config::Paths;
 use inputs::discover::{Driver, Purpose};
 
 #[derive(Parser)]
@@ -30,7 +31,7 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
-    config: Config,
+    paths: Paths,
 }
 
 #[derive(Subcommand)]
@@ -54,7 +55,7 @@ fn main() -> ExitCode {
     })
 }
 
-fn run(Cli { command, config }: Cli) -> Result<ExitCode> {
+fn run(Cli { command, paths }: Cli) -> Result<ExitCode> {
     if !matches!(command, Command::Run(_)) {
         end_quietly_on_a_closed_pipe();
     }
@@ -69,14 +70,15 @@ fn run(Cli { command, config }: Cli) -> Result<ExitCode> {
             tasks::abort_on_panic();
             // One thread is plenty: disk and NVML calls, which can stall, run on others.
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            let outcome = runtime.block_on(daemon::run(config, options));
-            runtime.shutdown_background();
+            let outcome = runtime.block_on(daemon::run(paths, options));
+            // It is never shut down, since threads that hang in the driver, or still use it, end only with the process.
+            std::mem::forget(runtime);
             outcome?;
         }
-        Command::Inspect => return inspect::run(&config),
+        Command::Inspect => return inspect::run(&paths),
         Command::Verify(options) => return Ok(vramshare_verify::run(&options)),
         Command::Discover => {
-            let driver = Driver::open(&config.mounted(&config.driver_root), Purpose::Look)?;
+            let driver = Driver::open(&paths.mounted(&paths.driver_root), Purpose::Look)?;
             println!("{}", serde_json::to_string_pretty(&driver.discover(&[])?)?);
         }
     }

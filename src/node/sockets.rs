@@ -9,7 +9,7 @@ use tokio::net::UnixListener;
 use vramshare_api::DRIVER;
 use vramshare_enforce::files;
 
-use crate::config::Config;
+use crate::config::Paths;
 
 #[derive(Clone)]
 pub struct Sockets {
@@ -28,15 +28,15 @@ pub struct Socket {
 impl Sockets {
     /// Each start has sockets of its own: two daemons overlap during an upgrade, and when a socket is replaced under
     /// the same name the kubelet drops the driver for a moment, which costs a starting pod a minute.
-    pub fn new(config: &Config) -> Self {
+    pub fn new(paths: &Paths) -> Self {
         let id = RandomState::new().hash_one(()) as u32;
         let socket = |directory: PathBuf, prefix: String, suffix: &str| {
             let path = directory.join(format!("{prefix}{id:08x}{suffix}.sock"));
             Socket { directory, prefix, path }
         };
         Self {
-            dra: socket(config.plugin_dir(), "dra-".into(), ""),
-            registration: socket(config.kubelet_dir.join("plugins_registry"), format!("{DRIVER}-"), "-reg"),
+            dra: socket(paths.plugin_dir(), "dra-".into(), ""),
+            registration: socket(paths.kubelet_dir.join("plugins_registry"), format!("{DRIVER}-"), "-reg"),
         }
     }
 }

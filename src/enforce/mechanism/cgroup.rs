@@ -39,6 +39,10 @@ impl Operations for CgroupLimit {
         true
     }
 
+    fn misses_earlier_memory(&self) -> bool {
+        true
+    }
+
     fn create(&self) -> Result<()> {
         Ok(())
     }

@@ -53,6 +53,10 @@ impl Operations for InterposerFiles {
         false
     }
 
+    fn misses_earlier_memory(&self) -> bool {
+        false
+    }
+
     fn create(&self) -> Result<()> {
         self.create_all()
     }

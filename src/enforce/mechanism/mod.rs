@@ -8,7 +8,8 @@ pub mod operations;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
 use vramshare_core::gpu::Gpu;
 use vramshare_core::mechanism::Mechanism;
 
@@ -27,8 +28,17 @@ pub enum Limiter {
     /// The container started without any mechanism, so only the watchdog bounds it.
     Watchdog,
     /// A newer release's. It is kept as it is, and the watchdog bounds the container.
-    #[serde(untagged)]
-    Unknown(serde_json::Value),
+    #[serde(untagged, deserialize_with = "with_unknown_tag")]
+    Unknown(Value),
+}
+
+/// A damaged entry of a known kind is an error, so that its container is found again instead of keeping a stale ceiling.
+fn with_unknown_tag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Value, D::Error> {
+    let value = Value::deserialize(deserializer)?;
+    if Mechanism::ALL.iter().any(|mechanism| value.get(mechanism.to_string()).is_some()) {
+        return Err(serde::de::Error::custom("the limiter is damaged"));
+    }
+    Ok(value)
 }
 
 /// Where a share's files are on the host.

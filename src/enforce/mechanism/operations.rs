@@ -13,6 +13,9 @@ pub trait Operations {
     /// Whether limits cannot be set without NVML.
     fn needs_nvml(&self) -> bool;
 
+    /// Whether memory that a container took before it was registered is never charged.
+    fn misses_earlier_memory(&self) -> bool;
+
     /// Makes what a new container needs before its first limits.
     fn create(&self) -> Result<()>;
 

@@ -12,12 +12,12 @@ use vramshare_enforce::gpu_state::GpuStateDir;
 use super::gc::GcRequests;
 use super::node_lock::LockedNode;
 use crate::cdi::Spec;
-use crate::config::Config;
+use crate::config::Paths;
 use crate::inputs::snapshot::Snapshot;
 
 /// One claim's attempt to be prepared.
 pub struct Admission {
-    pub config: Arc<Config>,
+    pub paths: Arc<Paths>,
     pub gc_requests: Arc<GcRequests>,
     pub node_name: String,
     pub uid: String,
@@ -65,7 +65,7 @@ impl Admission {
             return Err(error.into());
         }
 
-        let gpus = claim.held_gpus().into_iter().map(|gpu| GpuStateDir::new(&self.config.run_dir, gpu));
+        let gpus = claim.held_gpus().into_iter().map(|gpu| GpuStateDir::new(&self.paths.run_dir, gpu));
         let contested: Vec<GpuStateDir> = gpus.filter(GpuStateDir::may_have_borrowers).collect();
         if contested.is_empty() {
             locked.waiting.remove(&self.uid);
@@ -104,7 +104,7 @@ impl Admission {
     /// A claim without a record may hold any GPU that its CDI file names, and without that file any at all.
     fn check_unreadable_neighbours(&self, claim: &PreparedClaim, locked: &LockedNode) -> Result<(), Refusal> {
         for other in locked.store.unreadable().keys().filter(|other| **other != claim.uid) {
-            let spec = std::fs::read_to_string(self.config.claim_cdi_file(other)).unwrap_or_default();
+            let spec = std::fs::read_to_string(self.paths.claim_cdi_file(other)).unwrap_or_default();
             if !spec.contains("GPU-") || claim.held_gpus().iter().any(|gpu| spec.contains(gpu)) {
                 let reason = format!("the record of claim {other} is being rebuilt, and it may hold this memory");
                 return Err(Refusal::NotYet(reason));
@@ -117,7 +117,7 @@ impl Admission {
         let own = spec.devices.iter().flat_map(|device| &device.container_edits.device_nodes);
         for node in own.chain(&snapshot.inventory.edits.common.device_nodes) {
             let path = node.on_host();
-            let exists = self.config.mounted(path).exists();
+            let exists = self.paths.mounted(path).exists();
             ensure!(exists, "device node {} is missing; run nvidia-smi on the node to create it", path.display());
         }
         Ok(())

@@ -14,7 +14,7 @@ use vramshare_core::prepared::PreparedClaim;
 use super::fetch::Fetcher;
 use super::node_lock::{LockedNode, NodeLock};
 use crate::client::{API_TIMEOUT, RETRY_PAUSE};
-use crate::config::Config;
+use crate::config::Paths;
 use crate::inputs::containers;
 use crate::inputs::snapshot::Snapshot;
 use crate::tasks::blocking;
@@ -42,7 +42,7 @@ impl GcRequests {
 }
 
 pub struct Collector {
-    pub config: Arc<Config>,
+    pub paths: Arc<Paths>,
     pub node_name: String,
     pub node_lock: NodeLock,
     pub fetcher: Fetcher,
@@ -92,7 +92,7 @@ impl Collector {
             let mut found = self.fetcher.find(&unreadable).await?;
             for uid in unreadable {
                 let claim = found.remove(&uid);
-                is_done &= self.sort(Examined { uid, recorded: None }, claim, &mut gone).await;
+                is_done &= self.update_or_collect(Examined { uid, recorded: None }, claim, &mut gone).await;
             }
         }
 
@@ -103,13 +103,18 @@ impl Collector {
         for prepared in recorded {
             let claim = self.fetcher.get(&prepared.namespace, &prepared.name, &prepared.uid, API_TIMEOUT).await?;
             let examined = Examined { uid: prepared.uid.clone(), recorded: Some(prepared) };
-            is_done &= self.sort(examined, claim, &mut gone).await;
+            is_done &= self.update_or_collect(examined, claim, &mut gone).await;
         }
         Ok(self.remove(gone).await? && is_done)
     }
 
     /// Brings a record in line with its claim, or adds it to `gone`. Says whether that worked.
-    async fn sort(&self, examined: Examined, claim: Option<ResourceClaim>, gone: &mut Vec<Examined>) -> bool {
+    async fn update_or_collect(
+        &self,
+        examined: Examined,
+        claim: Option<ResourceClaim>,
+        gone: &mut Vec<Examined>,
+    ) -> bool {
         let Some(claim) = claim.filter(|claim| plan::is_allocated_here(claim, &self.node_name)) else {
             gone.push(examined);
             return true;
@@ -126,8 +131,8 @@ impl Collector {
         if gone.is_empty() {
             return Ok(true);
         }
-        let config = self.config.clone();
-        let running = blocking(move || containers::all(&config)).await?;
+        let paths = self.paths.clone();
+        let running = blocking(move || containers::all(&paths)).await?;
         let in_use: BTreeSet<String> =
             running.into_iter().flat_map(|container| container.shares).map(|(uid, _)| uid).collect();
         let mut is_done = true;

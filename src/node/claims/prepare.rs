@@ -22,7 +22,7 @@ use super::fetch::Fetcher;
 use super::gc::GcRequests;
 use super::node_lock::NodeLock;
 use crate::client::API_TIMEOUT;
-use crate::config::{Config, LOCK_TIMEOUT};
+use crate::config::{LOCK_TIMEOUT, Paths};
 use crate::events::{Events, Notice};
 use crate::inputs::sessions::{Session, Sessions};
 use crate::inputs::snapshot::Inputs;
@@ -36,7 +36,7 @@ const API_TIMEOUT_WITH_RECORD: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(200);
 
 pub struct Preparer {
-    pub config: Arc<Config>,
+    pub paths: Arc<Paths>,
     pub node_name: String,
     pub node_lock: NodeLock,
     pub fetcher: Fetcher,
@@ -64,7 +64,7 @@ impl Preparer {
         pod_names.extend(fetched.iter().flat_map(pods).map(|pod| pod.name.clone()));
 
         let admission = Arc::new(Admission {
-            config: self.config.clone(),
+            paths: self.paths.clone(),
             gc_requests: self.gc_requests.clone(),
             node_name: self.node_name.clone(),
             uid: wanted.uid.clone(),
@@ -99,7 +99,7 @@ impl Preparer {
     }
 
     async fn fetch(&self, wanted: &Claim) -> Result<Option<ResourceClaim>> {
-        let has_record = self.config.record_file(&wanted.uid).exists();
+        let has_record = self.paths.record_file(&wanted.uid).exists();
         let timeout = if has_record { API_TIMEOUT_WITH_RECORD } else { API_TIMEOUT };
         self.fetcher.get(&wanted.namespace, &wanted.name, &wanted.uid, timeout).await
     }
@@ -185,9 +185,9 @@ impl Preparer {
 impl Contested {
     /// Gives the GPU's UUID, and how much can be reserved on it.
     fn make_room(&self) -> Result<(String, Mib)> {
-        let mut gpu = LockedGpu::lock(&self.directory, &self.nvml, Some(LOCK_TIMEOUT))?;
-        gpu.rebalance()?;
-        Ok((self.directory.gpu.clone(), gpu.room()?))
+        let mut locked = LockedGpu::lock(&self.directory, &self.nvml, Some(LOCK_TIMEOUT))?;
+        locked.rebalance()?;
+        Ok((self.directory.gpu.clone(), locked.room()?))
     }
 }
 

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use vramshare_api::report::ProblemKind;
 
 use super::node_lock::{LockedNode, NodeLock};
-use crate::config::Config;
+use crate::config::Paths;
 use crate::inputs::snapshot::{Inputs, Snapshot};
 use crate::readiness::Problems;
 use crate::sockets::Socket;
@@ -17,7 +17,7 @@ use crate::sockets::Socket;
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Repairer {
-    pub config: Arc<Config>,
+    pub paths: Arc<Paths>,
     pub node_lock: NodeLock,
     pub inputs: Inputs,
     /// This daemon's, beside which any other daemon has its own.
@@ -43,7 +43,7 @@ impl Repairer {
 
     /// A container's mount stays on a directory that was removed, and only a restart mounts the new one.
     fn check_directories(&self) -> Result<()> {
-        for directory in [&self.config.cdi_dir, &self.config.run_dir] {
+        for directory in [&self.paths.cdi_dir, &self.paths.run_dir] {
             let is_removed = fs::metadata(directory).is_ok_and(|metadata| metadata.nlink() == 0);
             ensure!(!is_removed, "{} was removed on the host; restarting to make it again", directory.display());
         }

@@ -16,11 +16,11 @@ use vramshare_core::prepared::{PreparedClaim, Unreadable, VERSION};
 use vramshare_enforce::files::{self, Durability, STAGED_SUFFIX, Stamp};
 use vramshare_enforce::share::claim_directory;
 
-use crate::config::{Config, LOCK_TIMEOUT};
+use crate::config::{LOCK_TIMEOUT, Paths};
 use crate::events::{Events, Notice};
 
 pub struct ClaimStore {
-    config: Arc<Config>,
+    paths: Arc<Paths>,
     events: Events,
     /// Other tasks read the claims from this channel, without the lock.
     claims: watch::Sender<Claims>,
@@ -40,10 +40,10 @@ struct RecordFile {
 }
 
 impl ClaimStore {
-    pub fn new(config: Arc<Config>, events: Events) -> (Self, watch::Receiver<Claims>) {
+    pub fn new(paths: Arc<Paths>, events: Events) -> (Self, watch::Receiver<Claims>) {
         let (claims, receiver) = watch::channel(Claims::default());
         let store = Self {
-            config,
+            paths,
             events,
             claims,
             records: HashMap::new(),
@@ -56,7 +56,7 @@ impl ClaimStore {
 
     /// Keeps other daemons out, and reads what they have changed. Every change is made between this and `unlock`.
     pub fn lock(&mut self) -> Result<()> {
-        let lock = files::lock(&self.config.run_dir.join("claims.lock"), Some(LOCK_TIMEOUT))?;
+        let lock = files::lock(&self.paths.run_dir.join("claims.lock"), Some(LOCK_TIMEOUT))?;
         let mut count = [0; 8];
         lock.read_at(&mut count, 0)?;
         let changes = Some(u64::from_le_bytes(count));
@@ -89,7 +89,7 @@ impl ClaimStore {
     }
 
     pub fn insert(&mut self, claim: Arc<PreparedClaim>) -> Result<()> {
-        let path = self.config.record_file(&claim.uid);
+        let path = self.paths.record_file(&claim.uid);
         let is_newer = matches!(self.unreadable.get(&claim.uid), Some(Unreadable::Newer(_)))
             || self.records.get(&claim.uid).is_some_and(|record| record.is_newer);
         let stamp = if is_newer {
@@ -108,9 +108,9 @@ impl ClaimStore {
             return Ok(None);
         }
         self.count_change()?;
-        let shares = claim_directory(&self.config.plugin_dir(), uid);
+        let shares = claim_directory(&self.paths.plugin_dir(), uid);
         files::optional(fs::remove_dir_all(&shares)).with_context(|| format!("cannot remove {}", shares.display()))?;
-        for file in [self.config.claim_cdi_file(uid), self.config.set_aside_file(uid), self.config.record_file(uid)] {
+        for file in [self.paths.claim_cdi_file(uid), self.paths.set_aside_file(uid), self.paths.record_file(uid)] {
             files::remove(&file)?;
         }
         let claim = self.get(uid);
@@ -122,11 +122,11 @@ impl ClaimStore {
     pub fn repair(&mut self) -> Result<()> {
         let claims = self.claims().to_vec();
         for claim in claims {
-            let stamp = Stamp::of(&self.config.record_file(&claim.uid));
+            let stamp = Stamp::of(&self.paths.record_file(&claim.uid));
             let Some(record) = self.records.get_mut(&claim.uid).filter(|record| record.stamp != stamp) else {
                 continue;
             };
-            let damage = match read_record(&self.config, &claim.uid) {
+            let damage = match read_record(&self.paths, &claim.uid) {
                 Ok(found) if found == *claim => {
                     record.stamp = stamp;
                     continue;
@@ -157,14 +157,14 @@ impl ClaimStore {
         let count = self.changes_seen.unwrap_or_default() + 1;
         let lock = self.lock.as_ref().context("the claim store is not locked")?;
         lock.write_all_at(&count.to_le_bytes(), 0)
-            .with_context(|| format!("cannot write in {}", self.config.run_dir.display()))?;
+            .with_context(|| format!("cannot write in {}", self.paths.run_dir.display()))?;
         self.changes_seen = Some(count);
         Ok(())
     }
 
     fn load(&mut self) -> Result<()> {
-        remove_staged_files(&self.config)?;
-        let on_disk = claims_on_disk(&self.config)?;
+        remove_staged_files(&self.paths)?;
+        let on_disk = claims_on_disk(&self.paths)?;
         let in_memory: Vec<String> = self.records.keys().chain(self.unreadable.keys()).cloned().collect();
         for uid in in_memory.iter().filter(|uid| !on_disk.contains(*uid)) {
             self.forget(uid);
@@ -176,11 +176,11 @@ impl ClaimStore {
     }
 
     fn load_record(&mut self, uid: String) {
-        let stamp = Stamp::of(&self.config.record_file(&uid));
+        let stamp = Stamp::of(&self.paths.record_file(&uid));
         if self.records.get(&uid).is_some_and(|record| record.stamp == stamp) {
             return;
         }
-        match read_record(&self.config, &uid) {
+        match read_record(&self.paths, &uid) {
             Ok(claim) => {
                 let is_newer = claim.version > VERSION;
                 if is_newer {
@@ -203,8 +203,8 @@ impl ClaimStore {
             Unreadable::Newer(_) => "it is left untouched, and its memory stays reserved",
             Unreadable::Damaged(_) => {
                 // The file itself stays until a good record replaces it, so that a crash cannot lose the claim.
-                if let Ok(content) = fs::read(self.config.record_file(uid)) {
-                    let _ = files::replace(&self.config.set_aside_file(uid), &content, 0o600, Durability::UntilReboot);
+                if let Ok(content) = fs::read(self.paths.record_file(uid)) {
+                    let _ = files::replace(&self.paths.set_aside_file(uid), &content, 0o600, Durability::UntilReboot);
                 }
                 "it is set aside and rebuilt"
             }
@@ -214,26 +214,26 @@ impl ClaimStore {
     }
 }
 
-pub fn read_record(config: &Config, uid: &str) -> Result<PreparedClaim, Unreadable> {
-    let json = fs::read(config.record_file(uid)).map_err(|error| Unreadable::Damaged(error.to_string()))?;
+pub fn read_record(paths: &Paths, uid: &str) -> Result<PreparedClaim, Unreadable> {
+    let json = fs::read(paths.record_file(uid)).map_err(|error| Unreadable::Damaged(error.to_string()))?;
     PreparedClaim::from_record(&json, uid)
 }
 
 /// The UIDs of all claims that have left any trace, since a CDI file without a record is still in use.
-pub fn claims_on_disk(config: &Config) -> Result<BTreeSet<String>> {
-    let mut uids = BTreeSet::from_iter(files::names_in(&claim_directory(&config.plugin_dir(), ""))?);
-    for name in files::names_in(&config.records_dir())? {
+pub fn claims_on_disk(paths: &Paths) -> Result<BTreeSet<String>> {
+    let mut uids = BTreeSet::from_iter(files::names_in(&claim_directory(&paths.plugin_dir(), ""))?);
+    for name in files::names_in(&paths.records_dir())? {
         uids.extend(name.strip_suffix(".json").map(String::from));
     }
-    for name in files::names_in(&config.cdi_dir)? {
-        uids.extend(Config::claim_of_cdi_file(&name).map(String::from));
+    for name in files::names_in(&paths.cdi_dir)? {
+        uids.extend(Paths::claim_of_cdi_file(&name).map(String::from));
     }
     Ok(uids)
 }
 
 /// A killed daemon may have left some half written.
-fn remove_staged_files(config: &Config) -> Result<()> {
-    for directory in [config.records_dir(), config.cdi_dir.clone(), config.bin_dir(), config.lib_dir()] {
+fn remove_staged_files(paths: &Paths) -> Result<()> {
+    for directory in [paths.records_dir(), paths.cdi_dir.clone(), paths.bin_dir(), paths.lib_dir()] {
         for name in files::names_in(&directory)?.iter().filter(|name| name.ends_with(STAGED_SUFFIX)) {
             let _ = files::remove(&directory.join(name));
         }

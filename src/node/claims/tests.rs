@@ -20,7 +20,7 @@ use super::gc::Examined;
 use super::node_lock::LockedNode;
 use super::repair::repair;
 use super::store::ClaimStore;
-use crate::config::Config;
+use crate::config::Paths;
 use crate::events::Events;
 use crate::inputs::inventory::{Discovery, DriverEdits, Inventory};
 use crate::inputs::snapshot::Snapshot;
@@ -29,7 +29,7 @@ use crate::outputs::node_files::NodeFiles;
 
 /// A daemon on a node with one GPU of 80Gi. It holds the node's lock.
 struct Daemon {
-    config: Arc<Config>,
+    paths: Arc<Paths>,
     node: LockedNode,
     snapshot: Snapshot,
     events: mpsc::Receiver<Event>,
@@ -37,12 +37,12 @@ struct Daemon {
 
 impl Daemon {
     fn start(root: &TempDir) -> Self {
-        let config = Arc::new(Config::below(root.path()));
+        let paths = Arc::new(Paths::below(root.path()));
         let hook = root.path().join("hook");
         fs::write(&hook, "a hook").unwrap();
-        let files = NodeFiles::new(config.clone(), Installer::with_hook(&config, hook).unwrap());
+        let files = NodeFiles::new(paths.clone(), Installer::with_hook(&paths, hook).unwrap());
         let (sender, events) = Events::new("node");
-        let (mut store, _) = ClaimStore::new(config.clone(), sender);
+        let (mut store, _) = ClaimStore::new(paths.clone(), sender);
         store.lock().unwrap();
 
         let gpus = vec![Gpu { uuid: "GPU-a".into(), usable: Some(Mib::gib(80)), ..Gpu::default() }];
@@ -51,12 +51,12 @@ impl Daemon {
         let inventory =
             Inventory { is_known: true, problem: None, found: Discovery { gpus, ..Default::default() }, edits };
         let snapshot = Snapshot { inventory: Arc::new(inventory), ..Snapshot::default() };
-        Self { config, node: LockedNode { store, files, waiting: Default::default() }, snapshot, events }
+        Self { paths, node: LockedNode { store, files, waiting: Default::default() }, snapshot, events }
     }
 
     fn prepare(&mut self, uid: &str, memory: &str) -> Result<Arc<PreparedClaim>, Refusal> {
         let admission = Admission {
-            config: self.config.clone(),
+            paths: self.paths.clone(),
             gc_requests: Arc::default(),
             node_name: "node".into(),
             uid: uid.into(),
@@ -66,16 +66,16 @@ impl Daemon {
     }
 
     fn gpu_config(&self) -> GpuConfig {
-        GpuStateDir::new(&self.config.run_dir, "GPU-a").config().unwrap()
+        GpuStateDir::new(&self.paths.run_dir, "GPU-a").config().unwrap()
     }
 
     fn cdi_text(&self, uid: &str) -> String {
-        fs::read_to_string(self.config.claim_cdi_file(uid)).unwrap()
+        fs::read_to_string(self.paths.claim_cdi_file(uid)).unwrap()
     }
 
     /// Stops the daemon, rewrites a record, and starts another.
     fn restart_with(self, root: &TempDir, uid: &str, edit: impl FnOnce(String) -> String) -> Self {
-        let path = self.config.record_file(uid);
+        let path = self.paths.record_file(uid);
         drop(self);
         fs::write(&path, edit(fs::read_to_string(&path).unwrap())).unwrap();
         Self::start(root)
@@ -100,11 +100,11 @@ fn a_claim_waits_for_room_and_leaves_nothing_behind() {
     let mut daemon = Daemon::start(&root);
     daemon.prepare("first", "60Gi").unwrap();
     assert!(matches!(daemon.prepare("second", "30Gi"), Err(Refusal::NotYet(_))));
-    assert!(!daemon.config.record_file("second").exists());
+    assert!(!daemon.paths.record_file("second").exists());
 
     daemon.node.release("first", &daemon.snapshot).unwrap();
     daemon.prepare("second", "30Gi").unwrap();
-    assert!(!daemon.config.record_file("first").exists() && !daemon.config.claim_cdi_file("first").exists());
+    assert!(!daemon.paths.record_file("first").exists() && !daemon.paths.claim_cdi_file("first").exists());
     let config = daemon.gpu_config();
     assert_eq!((config.reserved, Vec::from_iter(config.shares.into_keys())), (Mib::gib(30), vec!["second.0".into()]));
 }
@@ -147,13 +147,13 @@ fn a_newer_releases_record_counts_and_stays_untouched() {
     daemon.prepare("newer", "60Gi").unwrap();
     let mut daemon =
         daemon.restart_with(&root, "newer", |text| text.replace("\"version\": 1", "\"version\": 2, \"x\": 0"));
-    let record = fs::read(daemon.config.record_file("newer")).unwrap();
+    let record = fs::read(daemon.paths.record_file("newer")).unwrap();
 
     daemon.prepare("neighbour", "20Gi").unwrap();
     assert!(daemon.prepare("too-much", "1Gi").is_err());
     daemon.prepare("newer", "60Gi").unwrap();
     repair(&mut daemon.node, &daemon.snapshot).unwrap();
-    assert_eq!(fs::read(daemon.config.record_file("newer")).unwrap(), record);
+    assert_eq!(fs::read(daemon.paths.record_file("newer")).unwrap(), record);
     assert!(daemon.events.try_recv().unwrap().note.unwrap().contains("from a newer release"));
 }
 

@@ -9,7 +9,7 @@ use anyhow::Result;
 use vramshare_enforce::share::MARKERS;
 use vramshare_enforce::{cgroup, files};
 
-use crate::config::Config;
+use crate::config::Paths;
 
 #[derive(Default)]
 pub struct RunningContainer {
@@ -22,7 +22,7 @@ pub struct RunningContainer {
     pub name: String,
 }
 
-pub fn all(config: &Config) -> Result<Vec<RunningContainer>> {
+pub fn all(paths: &Paths) -> Result<Vec<RunningContainer>> {
     let mut pids: Vec<u32> = files::names_in(Path::new("/proc"))?.iter().filter_map(|name| name.parse().ok()).collect();
     pids.sort_unstable();
     let mut seen = HashSet::new();
@@ -31,14 +31,14 @@ pub fn all(config: &Config) -> Result<Vec<RunningContainer>> {
         let Some(cgroup) = container_of(pid) else { continue };
         // The first process of each container speaks for it.
         if seen.insert(cgroup) {
-            containers.extend(of_process(config, pid));
+            containers.extend(of_process(paths, pid));
         }
     }
     Ok(containers)
 }
 
-pub fn of_process(config: &Config, pid: u32) -> Option<RunningContainer> {
-    let device = config.run_dir.metadata().ok()?.dev();
+pub fn of_process(paths: &Paths, pid: u32) -> Option<RunningContainer> {
+    let device = paths.run_dir.metadata().ok()?.dev();
     let device = format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device));
     let mountinfo = fs::read(format!("/proc/{pid}/mountinfo")).ok()?;
     let container = parse(&String::from_utf8_lossy(&mountinfo), &device);

@@ -16,7 +16,7 @@ use vramshare_api::report::Reason;
 use vramshare_enforce::files::{self, Durability};
 
 use crate::client::watch_stream;
-use crate::config::{Config, LOCK_TIMEOUT, RunOptions};
+use crate::config::{LOCK_TIMEOUT, Paths, RunOptions};
 use crate::events::{Events, Notice};
 use crate::tasks::{blocking, set_if_changed};
 
@@ -41,8 +41,8 @@ pub struct PolicyFollower {
 }
 
 impl PolicyFollower {
-    pub fn new(config: &Config, options: &RunOptions, events: Events) -> (Self, watch::Receiver<Settings>) {
-        let saved_at = config.plugin_dir().join("policy.json");
+    pub fn new(paths: &Paths, options: &RunOptions, events: Events) -> (Self, watch::Receiver<Settings>) {
+        let saved_at = paths.plugin_dir().join("policy.json");
         let saved: Option<Policy> = std::fs::read(&saved_at).ok().and_then(|json| serde_json::from_slice(&json).ok());
         let policy = with_kill_switch(saved.clone().unwrap_or_default(), options.enforcement_off);
         let (settings, receiver) = watch::channel(Settings { policy, node_uid: None });

@@ -15,7 +15,7 @@ use super::inventory::{Discovery, Inventory};
 use super::sessions::Sessions;
 use super::toolkit::{self, Toolkit};
 use super::xids::Listeners;
-use crate::config::{Config, RunOptions};
+use crate::config::{Paths, RunOptions};
 use crate::tasks::{blocking, set_if_changed};
 
 const STEP: Duration = Duration::from_secs(1);
@@ -28,16 +28,16 @@ const STUCK_AFTER: Duration = Duration::from_secs(15);
 const XID_LIFETIME: Duration = Duration::from_secs(5);
 const XID_LIFETIME_WITHOUT_ADVICE: Duration = Duration::from_secs(600);
 
-type Publisher = watch::Sender<Arc<Inventory>>;
+type InventorySender = watch::Sender<Arc<Inventory>>;
 
 pub struct Poller {
-    config: Arc<Config>,
+    paths: Arc<Paths>,
     purpose: Purpose,
     toolkit: Toolkit,
     sessions: Arc<Sessions>,
     listeners: Listeners,
     claims: watch::Receiver<Claims>,
-    inventory: Publisher,
+    inventory: InventorySender,
     /// Each beat says how long the next may take.
     heartbeat: watch::Sender<Duration>,
     last_open: Duration,
@@ -54,7 +54,7 @@ struct FatalXid {
 
 impl Poller {
     pub fn new(
-        config: Arc<Config>,
+        paths: Arc<Paths>,
         options: &RunOptions,
         claims: watch::Receiver<Claims>,
         sessions: Arc<Sessions>,
@@ -62,13 +62,13 @@ impl Poller {
         let (inventory, receiver) = watch::channel(Arc::default());
         let poller = Self {
             purpose: Purpose::Serve { may_set_limits: !options.enforcement_off },
-            toolkit: Toolkit::new(config.clone(), options.driver_spec.as_deref()),
+            toolkit: Toolkit::new(paths.clone(), options.driver_spec.as_deref()),
             listeners: Listeners::new(sessions.clone()),
             heartbeat: watch::Sender::new(STUCK_AFTER),
             last_open: Duration::ZERO,
             slowest_open: Duration::ZERO,
             xids: HashMap::new(),
-            config,
+            paths,
             sessions,
             claims,
             inventory,
@@ -90,7 +90,7 @@ impl Poller {
                 known.clear();
             }
             let start = Instant::now();
-            let opened = Driver::open(&self.config.mounted(&self.config.driver_root), self.purpose);
+            let opened = Driver::open(&self.paths.mounted(&self.paths.driver_root), self.purpose);
             // The driver stays open while the toolkit runs, which would otherwise have to start it again.
             let steps = match opened.and_then(|driver| Ok((driver.discover(&known)?, driver))) {
                 Ok((found, _driver)) => {
@@ -210,7 +210,7 @@ impl Poller {
     }
 }
 
-async fn report_stalls(mut beats: watch::Receiver<Duration>, inventory: Publisher) -> Result<()> {
+async fn report_stalls(mut beats: watch::Receiver<Duration>, inventory: InventorySender) -> Result<()> {
     loop {
         let timeout = *beats.borrow_and_update();
         if let Ok(beat) = tokio::time::timeout(timeout, beats.changed()).await {
@@ -227,7 +227,7 @@ async fn report_stalls(mut beats: watch::Receiver<Duration>, inventory: Publishe
     }
 }
 
-fn publish(sender: &Publisher, inventory: Inventory) {
+fn publish(sender: &InventorySender, inventory: Inventory) {
     let inventory = Arc::new(inventory);
     if !set_if_changed(sender, inventory.clone()) {
         return;

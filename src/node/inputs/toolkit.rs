@@ -13,7 +13,7 @@ use vramshare_enforce::files::Stamp;
 
 use super::inventory::{Discovery, DriverEdits};
 use crate::cdi::{Edits, Mount, Spec};
-use crate::config::{Config, find_program};
+use crate::config::{Paths, find_program};
 
 /// The toolkit's hook of this name trusts the pod's environment, so it is left out.
 pub const MEMORY_HOOK: &str = "apply-cuda-memory-limits";
@@ -23,7 +23,7 @@ pub const TOOLKIT_HOOK: &str = "nvidia-cdi-hook";
 pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Toolkit {
-    config: Arc<Config>,
+    paths: Arc<Paths>,
     spec_file: Option<PathBuf>,
     /// Only ever a complete result.
     cached: Option<(CacheKey, Arc<DriverEdits>)>,
@@ -39,12 +39,12 @@ struct CacheKey {
 }
 
 impl Toolkit {
-    pub fn new(config: Arc<Config>, spec_file: Option<&Path>) -> Self {
-        Self { spec_file: spec_file.map(|path| config.mounted(path)), config, cached: None }
+    pub fn new(paths: Arc<Paths>, spec_file: Option<&Path>) -> Self {
+        Self { spec_file: spec_file.map(|path| paths.mounted(path)), paths, cached: None }
     }
 
     fn mounted_driver_root(&self) -> PathBuf {
-        self.config.mounted(&self.config.driver_root)
+        self.paths.mounted(&self.paths.driver_root)
     }
 
     pub fn forget(&mut self) {
@@ -69,7 +69,7 @@ impl Toolkit {
         if self.spec_file.is_none() {
             add_missing_programs(&mut spec.container_edits, &self.mounted_driver_root());
         }
-        let edits = Arc::new(extract(spec, &found.gpus, |path| self.config.on_host(path))?);
+        let edits = Arc::new(extract(spec, &found.gpus, |path| self.paths.on_host(path))?);
         self.check_mounts_exist(&edits)?;
         self.cached = Some((key, edits.clone()));
         Ok(edits)
@@ -90,12 +90,12 @@ impl Toolkit {
     /// The GPU Operator's driver root has a `dev` of its own, and GKE's has none.
     fn device_root(&self) -> PathBuf {
         let driver_root = self.mounted_driver_root();
-        if driver_root.join("dev").is_dir() { driver_root } else { self.config.host_root.clone() }
+        if driver_root.join("dev").is_dir() { driver_root } else { self.paths.host_root.clone() }
     }
 
     fn check_mounts_exist(&self, edits: &DriverEdits) -> Result<()> {
         for mount in &edits.common.mounts {
-            let exists = self.config.mounted(&mount.host_path).symlink_metadata().is_ok();
+            let exists = self.paths.mounted(&mount.host_path).symlink_metadata().is_ok();
             ensure!(exists, "the driver spec mounts {}, which is gone; generate it again", mount.host_path.display());
         }
         Ok(())
@@ -114,7 +114,7 @@ impl Toolkit {
             .arg("--dev-root")
             .arg(self.device_root())
             .arg("--nvidia-cdi-hook-path")
-            .arg(self.config.bin_dir().join(TOOLKIT_HOOK))
+            .arg(self.paths.bin_dir().join(TOOLKIT_HOOK))
             .args(named.map(|gpu| format!("--device-id={}", gpu.uuid)))
             .kill_on_drop(true);
         let run = async { tokio::time::timeout(TIMEOUT, command.output()).await };

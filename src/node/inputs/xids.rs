@@ -59,10 +59,14 @@ impl Listeners {
 }
 
 fn keep_listening(gpu: &str, sessions: &Sessions, wanted: &Weak<()>, sender: &Sender<Event>) {
+    let mut has_warned = false;
     while wanted.strong_count() > 0 {
         let outcome = listen(gpu, &sessions.of(gpu), wanted, sender);
         if let Err(error) = outcome {
-            tracing::debug!(gpu, "cannot listen for Xids: {error:#}");
+            if !has_warned {
+                tracing::warn!(gpu, "cannot listen for Xids, and will keep trying: {error:#}");
+                has_warned = true;
+            }
             std::thread::sleep(WAIT * WAITS_BEFORE_RETRY);
         }
     }

@@ -17,7 +17,7 @@ use vramshare_enforce::mechanism::{self, Place};
 use vramshare_enforce::share::{self, LIMIT_VARIABLE, REQUEST_VARIABLE, Share};
 
 use crate::cdi::{Device, Edits, Hook, Mount, Spec};
-use crate::config::Config;
+use crate::config::Paths;
 use crate::inputs::snapshot::Snapshot;
 use crate::inputs::toolkit::MEMORY_HOOK;
 
@@ -67,7 +67,7 @@ pub fn in_reply_order(claim: &PreparedClaim) -> Vec<(usize, &PreparedDevice)> {
 
 /// Makes claims' specs.
 pub struct ClaimSpecs<'a> {
-    pub config: &'a Config,
+    pub paths: &'a Paths,
     pub hook: &'a Path,
     pub snapshot: &'a Snapshot,
 }
@@ -88,7 +88,7 @@ impl ClaimSpecs<'_> {
         for (index, device) in in_reply_order(claim) {
             let (gpu, edits) = self.snapshot.inventory.require(&device.gpu)?;
             let mut edits = edits.clone();
-            edits.mounts.push(Mount::bind(&self.config.marker_dir(), &share::marker(&claim.uid, index), "ro"));
+            edits.mounts.push(Mount::bind(&self.paths.marker_dir(), &share::marker(&claim.uid, index), "ro"));
 
             let mut mechanism = None;
             if let Some(resources) = device.resources {
@@ -132,14 +132,14 @@ impl ClaimSpecs<'_> {
         }
         spec.container_edits.hooks = self.hook(claim, &work).into_iter().collect();
         for device in &mut spec.devices {
-            device.container_edits.mounts.retain(|mount| !mount.host_path.starts_with(self.config.plugin_dir()));
+            device.container_edits.mounts.retain(|mount| !mount.host_path.starts_with(self.paths.plugin_dir()));
             device.annotations.insert(ENFORCEMENT_ANNOTATION.into(), mode_of(mechanism).to_string());
         }
         Some(spec)
     }
 
     fn mounts(&self, mechanism: Mechanism, claim: &PreparedClaim, gpu: &Gpu) -> impl Iterator<Item = Mount> {
-        let place = Place { plugin_directory: &self.config.plugin_dir(), claim: &claim.uid, gpu: &gpu.uuid };
+        let place = Place { plugin_directory: &self.paths.plugin_dir(), claim: &claim.uid, gpu: &gpu.uuid };
         mechanism::mounts(mechanism, place).into_iter().map(|mount| {
             Mount::bind(&mount.host_path, &mount.container_path, if mount.is_writable { "rw" } else { "ro" })
         })
@@ -155,9 +155,9 @@ impl ClaimSpecs<'_> {
             MEMORY_HOOK.into(),
             format!("--claim={}", claim.full_name()),
             format!("--claim-uid={}", claim.uid),
-            format!("--driver-root={}", self.config.driver_root.display()),
-            format!("--run-dir={}", self.config.run_dir.display()),
-            format!("--plugin-dir={}", self.config.plugin_dir().display()),
+            format!("--driver-root={}", self.paths.driver_root.display()),
+            format!("--run-dir={}", self.paths.run_dir.display()),
+            format!("--plugin-dir={}", self.paths.plugin_dir().display()),
         ];
         args.extend(work.shares.iter().map(|share| format!("--share={share}")));
         args.extend(work.gpus_to_clear.iter().map(|gpu| format!("--clear-gpu={gpu}")));

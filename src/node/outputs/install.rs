@@ -8,7 +8,7 @@ use rustix::fs::XattrFlags;
 use vramshare_enforce::files::{self, Durability};
 use vramshare_enforce::mechanism::{self, operations::HostFile};
 
-use crate::config::{Config, find_program};
+use crate::config::{Paths, find_program};
 use crate::inputs::toolkit::TOOLKIT_HOOK;
 
 const HOOK: &str = "vramshare-hook";
@@ -27,21 +27,21 @@ struct Program {
 }
 
 impl Installer {
-    pub fn new(config: &Config) -> Result<Self> {
+    pub fn new(paths: &Paths) -> Result<Self> {
         let source = find_program(HOOK);
         let source = source.with_context(|| format!("{HOOK} is neither beside this program nor on the PATH"))?;
-        Self::with_hook(config, source)
+        Self::with_hook(paths, source)
     }
 
-    pub fn with_hook(config: &Config, source: PathBuf) -> Result<Self> {
-        let hook = config.bin_dir().join(format!("{HOOK}-{}", files::digest(&fs::read(&source)?)));
+    pub fn with_hook(paths: &Paths, source: PathBuf) -> Result<Self> {
+        let hook = paths.bin_dir().join(format!("{HOOK}-{}", files::digest(&fs::read(&source)?)));
         let mut programs = vec![Program { source, path: hook.clone() }];
         // The toolkit may be absent where a spec file stands in for it, since that file names its own hooks.
         if let Some(source) = find_program(TOOLKIT_HOOK) {
-            programs.push(Program { source, path: config.bin_dir().join(TOOLKIT_HOOK) });
+            programs.push(Program { source, path: paths.bin_dir().join(TOOLKIT_HOOK) });
         }
-        let mechanism_files = mechanism::host_files(&config.plugin_dir());
-        Ok(Self { hook, programs, mechanism_files, directories: [config.bin_dir(), config.lib_dir()] })
+        let mechanism_files = mechanism::host_files(&paths.plugin_dir());
+        Ok(Self { hook, programs, mechanism_files, directories: [paths.bin_dir(), paths.lib_dir()] })
     }
 
     /// The caller holds the node's lock, here and below.
@@ -87,8 +87,8 @@ fn write_if_different(path: &Path, content: &[u8], mode: u32) -> Result<()> {
 /// Under SELinux, lets containers read a path. Files that are made in a directory later inherit its label.
 ///
 /// The loader ignores a preload file that it may not read, so without this a container would run without its limit.
-pub fn open_to_containers(config: &Config, path: &Path) -> Result<()> {
-    if fs::read(config.mounted(Path::new("/sys/fs/selinux/enforce"))).is_ok() {
+pub fn open_to_containers(paths: &Paths, path: &Path) -> Result<()> {
+    if fs::read(paths.mounted(Path::new("/sys/fs/selinux/enforce"))).is_ok() {
         rustix::fs::setxattr(path, "security.selinux", b"system_u:object_r:container_file_t:s0", XattrFlags::empty())
             .with_context(|| format!("cannot give {} the SELinux type container_file_t", path.display()))?;
     }

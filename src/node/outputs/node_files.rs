@@ -22,13 +22,13 @@ use vramshare_enforce::share::claim_directory;
 use super::cdi_specs::{self, ClaimSpecs};
 use super::install::{Installer, open_to_containers};
 use crate::cdi::Spec;
-use crate::config::Config;
+use crate::config::Paths;
 use crate::inputs::inventory::DriverEdits;
 use crate::inputs::snapshot::Snapshot;
 
 /// The caller holds the node's lock.
 pub struct NodeFiles {
-    config: Arc<Config>,
+    paths: Arc<Paths>,
     pub installer: Installer,
     /// The CDI files that are known to be right, so that checking them costs one `stat` each.
     claim_specs: HashMap<String, Written<PreparedClaim>>,
@@ -59,8 +59,8 @@ pub struct Sources<'a> {
 }
 
 impl NodeFiles {
-    pub fn new(config: Arc<Config>, installer: Installer) -> Self {
-        Self { config, installer, claim_specs: HashMap::new(), driver_spec: None, checked: Snapshot::default() }
+    pub fn new(paths: Arc<Paths>, installer: Installer) -> Self {
+        Self { paths, installer, claim_specs: HashMap::new(), driver_spec: None, checked: Snapshot::default() }
     }
 
     pub fn spec(&self, claim: &PreparedClaim, snapshot: &Snapshot) -> Result<Spec, Refusal> {
@@ -77,7 +77,7 @@ impl NodeFiles {
     /// Those of the GPUs that a claim holds, or held.
     pub fn write_gpu_configs(&self, claim: &PreparedClaim, sources: Sources) -> Result<()> {
         for gpu in claim.held_gpus() {
-            let directory = GpuStateDir::new(&self.config.run_dir, gpu);
+            let directory = GpuStateDir::new(&self.paths.run_dir, gpu);
             if let Some(config) = gpu_config(&directory, sources) {
                 directory.write_config(&config)?;
             }
@@ -94,7 +94,7 @@ impl NodeFiles {
         let Sources { snapshot, claims, .. } = sources;
         let mut outcomes = vec![self.installer.install_if_incomplete()];
         for gpu in claims.held_gpus() {
-            let directory = GpuStateDir::new(&self.config.run_dir, gpu);
+            let directory = GpuStateDir::new(&self.paths.run_dir, gpu);
             let Some(config) = gpu_config(&directory, sources) else { continue };
             if directory.config().ok().as_ref() != Some(&config) {
                 outcomes.push(directory.write_config(&config));
@@ -115,7 +115,7 @@ impl NodeFiles {
     }
 
     fn repair_claim_spec(&mut self, claim: &Arc<PreparedClaim>, snapshot: &Snapshot) -> Result<()> {
-        let path = self.config.claim_cdi_file(&claim.uid);
+        let path = self.paths.claim_cdi_file(&claim.uid);
         if self.claim_specs.get(&claim.uid).is_some_and(|written| written.is_current(claim, &path)) {
             return Ok(());
         }
@@ -128,15 +128,15 @@ impl NodeFiles {
     }
 
     fn specs<'a>(&'a self, snapshot: &'a Snapshot) -> ClaimSpecs<'a> {
-        ClaimSpecs { config: &self.config, hook: &self.installer.hook, snapshot }
+        ClaimSpecs { paths: &self.paths, hook: &self.installer.hook, snapshot }
     }
 
     fn write_driver_spec(&mut self, edits: &Arc<DriverEdits>) -> Result<()> {
-        let marker = self.config.marker_dir();
+        let marker = self.paths.marker_dir();
         if !marker.is_dir() {
             fs::create_dir_all(&marker).with_context(|| format!("cannot make {}", marker.display()))?;
         }
-        let path = self.config.driver_cdi_file();
+        let path = self.paths.driver_cdi_file();
         if !self.driver_spec.as_ref().is_some_and(|written| written.is_current(edits, &path)) {
             let stamp = write_if_different(&path, &cdi_specs::driver_spec(&edits.common))?;
             self.driver_spec = Some(Written { source: edits.clone(), stamp });
@@ -145,24 +145,24 @@ impl NodeFiles {
     }
 
     fn write_claim_spec(&mut self, claim: &Arc<PreparedClaim>, spec: &Spec) -> Result<()> {
-        let plugin_dir = self.config.plugin_dir();
+        let plugin_dir = self.paths.plugin_dir();
         let mounts = spec.devices.iter().flat_map(|device| &device.container_edits.mounts);
         for mount in mounts.filter(|mount| mount.host_path.starts_with(&plugin_dir)) {
             self.prepare_mount(&mount.host_path)?;
         }
-        let stamp = write_if_different(&self.config.claim_cdi_file(&claim.uid), spec)?;
+        let stamp = write_if_different(&self.paths.claim_cdi_file(&claim.uid), spec)?;
         self.claim_specs.insert(claim.uid.clone(), Written { source: claim.clone(), stamp });
         Ok(())
     }
 
     fn prepare_mount(&self, path: &Path) -> Result<()> {
-        let all_claims = claim_directory(&self.config.plugin_dir(), "");
+        let all_claims = claim_directory(&self.paths.plugin_dir(), "");
         if path.starts_with(&all_claims) {
             // Their common parent is closed to the host's users, since any user can write a ledger.
             let made = DirBuilder::new().recursive(true).mode(0o700).create(&all_claims);
             made.and_then(|()| fs::create_dir_all(path)).with_context(|| format!("cannot make {}", path.display()))?;
         }
-        open_to_containers(&self.config, path)
+        open_to_containers(&self.paths, path)
     }
 }
 

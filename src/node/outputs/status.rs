@@ -15,7 +15,7 @@ use vramshare_core::claims::Claims;
 use vramshare_core::prepared::PreparedClaim;
 
 use super::cdi_specs;
-use crate::client::{Written, retry_pause, write_api};
+use crate::client::{WriteOutcome, retry_pause, write_api};
 use crate::inputs::snapshot::{Inputs, Snapshot};
 
 /// Keeps these writes away from the start of the pod, and spares them for claims that end at once.
@@ -31,7 +31,7 @@ pub struct StatusWriter {
 }
 
 /// What became of the last write for a claim.
-enum Outcome {
+enum LastWrite {
     Reported(Value),
     /// A refusal is not final: a right may be granted later, and a conflict may pass.
     Refused {
@@ -42,9 +42,9 @@ enum Outcome {
 
 impl StatusWriter {
     pub async fn run(mut self) -> Result<()> {
-        let mut outcomes = HashMap::new();
+        let mut last_writes = HashMap::new();
         loop {
-            let retry_at = self.write_all(&mut outcomes).await;
+            let retry_at = self.write_all(&mut last_writes).await;
             tokio::select! {
                 () = self.inputs.changed() => {}
                 Ok(()) = self.claims.changed() => {}
@@ -53,10 +53,10 @@ impl StatusWriter {
         }
     }
 
-    /// `outcomes` are by UID. Gives when to try again, if any write is left.
-    async fn write_all(&self, outcomes: &mut HashMap<String, Outcome>) -> Option<Instant> {
+    /// `last_writes` are by UID. Gives when to try again, if any write is left.
+    async fn write_all(&self, last_writes: &mut HashMap<String, LastWrite>) -> Option<Instant> {
         let claims = self.claims.borrow().to_vec();
-        outcomes.retain(|uid, _| self.claims.borrow().get(uid).is_some());
+        last_writes.retain(|uid, _| self.claims.borrow().get(uid).is_some());
         sleep(DELAY).await;
         let snapshot = self.inputs.snapshot();
         for claim in claims {
@@ -65,26 +65,26 @@ impl StatusWriter {
                 continue;
             }
             let Some(devices) = self.devices(&claim, &snapshot) else { continue };
-            let times_refused = match outcomes.get(&claim.uid) {
-                Some(Outcome::Reported(reported)) if *reported == devices => continue,
-                Some(Outcome::Refused { retry_at, .. }) if *retry_at > Instant::now() => continue,
-                Some(Outcome::Refused { times, .. }) => *times,
+            let times_refused = match last_writes.get(&claim.uid) {
+                Some(LastWrite::Reported(reported)) if *reported == devices => continue,
+                Some(LastWrite::Refused { retry_at, .. }) if *retry_at > Instant::now() => continue,
+                Some(LastWrite::Refused { times, .. }) => *times,
                 _ => 0,
             };
-            let outcome = match self.write(&claim, &devices).await {
-                Written::Unavailable => return Some(Instant::now() + retry_pause() * 5),
-                Written::Refused(refusal) if !refusal.is_not_found() => {
+            let last_write = match self.write(&claim, &devices).await {
+                WriteOutcome::Unavailable => return Some(Instant::now() + retry_pause() * 5),
+                WriteOutcome::Refused(refusal) if !refusal.is_not_found() => {
                     tracing::warn!(claim = claim.full_name(), "cannot write the claim's status: {}", refusal.message);
                     let pause = retry_pause() * (1 << times_refused.min(MAX_DOUBLINGS));
-                    Outcome::Refused { times: times_refused + 1, retry_at: Instant::now() + pause }
+                    LastWrite::Refused { times: times_refused + 1, retry_at: Instant::now() + pause }
                 }
-                Written::Accepted | Written::Refused(_) => Outcome::Reported(devices),
+                WriteOutcome::Accepted | WriteOutcome::Refused(_) => LastWrite::Reported(devices),
             };
-            outcomes.insert(claim.uid.clone(), outcome);
+            last_writes.insert(claim.uid.clone(), last_write);
         }
-        let retries = outcomes.values().filter_map(|outcome| match outcome {
-            Outcome::Refused { retry_at, .. } => Some(*retry_at),
-            Outcome::Reported(_) => None,
+        let retries = last_writes.values().filter_map(|last_write| match last_write {
+            LastWrite::Refused { retry_at, .. } => Some(*retry_at),
+            LastWrite::Reported(_) => None,
         });
         retries.min()
     }
@@ -105,7 +105,7 @@ impl StatusWriter {
         Some(entries.into_values().collect())
     }
 
-    async fn write(&self, claim: &PreparedClaim, devices: &Value) -> Written {
+    async fn write(&self, claim: &PreparedClaim, devices: &Value) -> WriteOutcome {
         let patch = Patch::Apply(json!({
             "apiVersion": "resource.k8s.io/v1",
             "kind": "ResourceClaim",

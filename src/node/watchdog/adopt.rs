@@ -59,12 +59,12 @@ impl Adopter<'_> {
         let mut share =
             ConsumerShare::new(&claim.uid, index, resources.per_consumer(), self.limiter(container, claim)?);
 
-        let mut gpu = LockedGpu::lock(self.directory, self.nvml, Some(LOCK_TIMEOUT))?;
-        let running = &gpu.containers.running;
+        let mut locked = LockedGpu::lock(self.directory, self.nvml, Some(LOCK_TIMEOUT))?;
+        let running = &locked.containers.running;
         if running.iter().any(|known| known.cgroup.path.starts_with(&cgroup.path) && known.holds(&share)) {
             return Ok(());
         }
-        let complaint = if gpu.other_consumers(&cgroup, &share).len() >= resources.consumers as usize {
+        let complaint = if locked.other_consumers(&cgroup, &share).len() >= resources.consumers as usize {
             // This container can only borrow, since the share's reservation is spoken for.
             share.bounds.request = Mib(0);
             Some(NO_FURTHER_CONSUMER)
@@ -74,8 +74,8 @@ impl Adopter<'_> {
             None
         };
         let name = self.name_of(container, &claim.namespace);
-        gpu.admit_running(&name, &cgroup, share);
-        gpu.rebalance()?;
+        locked.register_running(&name, &cgroup, share)?;
+        locked.rebalance()?;
 
         tracing::info!(claim = claim.full_name(), pod = format!("{}/{}", name.namespace, name.pod), "adopted {name}");
         if let Some(complaint) = complaint {
@@ -90,14 +90,14 @@ impl Adopter<'_> {
         let uuid = &self.directory.gpu;
         let inventory = self.handles.inputs.snapshot().inventory;
         let gpu = inventory.gpu(uuid).with_context(|| format!("{uuid} has not been discovered yet"))?;
-        let place = Place { plugin_directory: &self.handles.config.plugin_dir(), claim: &claim.uid, gpu: uuid };
+        let place = Place { plugin_directory: &self.handles.paths.plugin_dir(), claim: &claim.uid, gpu: uuid };
         let root = PathBuf::from(format!("/proc/{}/root", container.pid));
         Limiter::detect(gpu, place, &root, &container.mount_points)
     }
 
     /// The kubelet names a pod's log directory `<namespace>_<name>_<UID>`, which spares us the right to read pods.
     fn name_of(&self, container: &RunningContainer, namespace: &str) -> ContainerName {
-        let directories = files::names_in(&self.handles.config.mounted(Path::new("/var/log/pods"))).unwrap_or_default();
+        let directories = files::names_in(&self.handles.paths.mounted(Path::new("/var/log/pods"))).unwrap_or_default();
         let prefix = format!("{namespace}_");
         let suffix = format!("_{}", container.pod_uid);
         let pod = directories.iter().find_map(|name| name.strip_prefix(&prefix)?.strip_suffix(&suffix));

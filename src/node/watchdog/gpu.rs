@@ -51,7 +51,7 @@ pub struct Watchdog {
 impl Watchdog {
     pub fn new(handles: Handles, reporters: Reporters, gpu: &str) -> Self {
         Self {
-            directory: GpuStateDir::new(&handles.config.run_dir, gpu),
+            directory: GpuStateDir::new(&handles.paths.run_dir, gpu),
             nvml: handles.nvml(gpu),
             meter: Meter::default(),
             judge: Judge::default(),
@@ -95,7 +95,7 @@ impl Watchdog {
             return Ok(Vec::new());
         }
         if self.scans_due > 0 && config.enforced {
-            self.adopt(containers::all(&self.handles.config)?)?;
+            self.adopt(containers::all(&self.handles.paths)?)?;
             self.scans_due -= 1;
         }
 
@@ -164,7 +164,7 @@ impl Watchdog {
         if pids.is_empty() || !config.enforced {
             return Ok(());
         }
-        let found = pids.into_iter().filter_map(|pid| containers::of_process(&self.handles.config, pid)).collect();
+        let found = pids.into_iter().filter_map(|pid| containers::of_process(&self.handles.paths, pid)).collect();
         let outcome = self.adopt(found);
         // These processes are not reported again, so only a scan would find them.
         if outcome.is_err() {
@@ -201,17 +201,17 @@ impl Watchdog {
 
     fn clean_up_and_rebalance(&mut self) -> Result<()> {
         let inventory = self.handles.inputs.snapshot().inventory;
-        let mut gpu = self.lock()?;
-        gpu.containers.retire(is_gone);
+        let mut locked = self.lock()?;
+        locked.containers.retire(is_gone);
         if inventory.is_known {
             let pci_address = inventory.gpu(&self.directory.gpu).and_then(|gpu| gpu.pci_address.as_deref());
-            for failure in gpu.clean_up(pci_address) {
+            for failure in locked.clean_up(pci_address) {
                 tracing::warn!("{failure:#}");
             }
         }
-        let needs_reading = gpu.config.enforced && !gpu.containers.running.is_empty();
-        let outcome = if needs_reading { gpu.follow_use() } else { gpu.rebalance() };
-        drop(gpu);
+        let needs_reading = locked.config.enforced && !locked.containers.running.is_empty();
+        let outcome = if needs_reading { locked.follow_use() } else { locked.rebalance() };
+        drop(locked);
         self.reload()?;
         outcome
     }
@@ -230,12 +230,12 @@ impl Watchdog {
 
     /// Looks once more under the lock, since a hook may have moved the ceiling meanwhile.
     fn set_limits_again(&self, id: ContainerId) -> Result<()> {
-        let mut gpu = self.lock()?;
-        let Some(container) = gpu.containers.get(id).cloned() else { return Ok(()) };
+        let mut locked = self.lock()?;
+        let Some(container) = locked.containers.get(id).cloned() else { return Ok(()) };
         if !container.cgroup.is_alive() || !self.has_drifted(&container) {
             return Ok(());
         }
-        gpu.set_again(&[id])?;
+        locked.set_again(&[id])?;
         if !self.has_drifted(&container) {
             self.reporters.metrics.count_action(LIMIT_RESET);
             tracing::warn!(gpu = self.directory.gpu, "the limits of {} had drifted and were set again", container.name);
@@ -253,11 +253,13 @@ impl Watchdog {
 
     /// Looks once more, under the lock and with nothing remembered, since a stop cannot be undone.
     fn stop(&self, id: ContainerId, cause: Cause) -> Result<()> {
-        let mut gpu = self.lock()?;
-        gpu.follow_use()?;
-        let usage = gpu.usage()?;
-        let (Some(container), Some(used)) = (gpu.containers.get(id), usage.reading.used_by(id)) else { return Ok(()) };
-        if !cause.applies(&gpu.config, &gpu.containers.allotments(), &usage.reading, id) {
+        let mut locked = self.lock()?;
+        locked.follow_use()?;
+        let usage = locked.usage()?;
+        let (Some(container), Some(used)) = (locked.containers.get(id), usage.reading.used_by(id)) else {
+            return Ok(());
+        };
+        if !cause.applies(&locked.config, &locked.containers.allotments(), &usage.reading, id) {
             return Ok(());
         }
         if cause == Cause::Bypass && container.has_obeyed(used, usage.processes[&id]) {

@@ -6,7 +6,7 @@ use tokio::sync::watch;
 use vramshare_core::claims::Claims;
 use vramshare_core::prepared::PreparedClaim;
 
-use crate::config::Config;
+use crate::config::Paths;
 use crate::events::Events;
 use crate::inputs::sessions::{Session, Sessions};
 use crate::inputs::snapshot::Inputs;
@@ -15,7 +15,7 @@ use crate::outputs::usage::Readings;
 
 #[derive(Clone)]
 pub struct Handles {
-    pub config: Arc<Config>,
+    pub paths: Arc<Paths>,
     pub inputs: Inputs,
     pub claims: watch::Receiver<Claims>,
     pub sessions: Arc<Sessions>,

@@ -40,7 +40,7 @@ fn clear_new_containers(handles: &Handles, before: &Cleared) -> Result<Cleared> 
     if !handles.nvml(&any_gpu).has_limit_calls()? {
         return Ok(cleared);
     }
-    for container in containers::all(&handles.config)? {
+    for container in containers::all(&handles.paths)? {
         let Ok(cgroup) = Cgroup::at(container.cgroup) else { continue };
         for (uid, index) in &container.shares {
             let Some(claim) = handles.claim(uid) else { continue };
@@ -56,7 +56,7 @@ fn clear_new_containers(handles: &Handles, before: &Cleared) -> Result<Cleared> 
 
 /// It takes the GPU's lock, so that it cannot undo a limit that was set as enforcement returned.
 fn clear(handles: &Handles, cgroup: &Cgroup, gpu: &str) -> Result<()> {
-    let directory = GpuStateDir::new(&handles.config.run_dir, gpu);
+    let directory = GpuStateDir::new(&handles.paths.run_dir, gpu);
     let nvml = handles.nvml(gpu);
     let locked = LockedGpu::lock(&directory, &nvml, Some(LOCK_TIMEOUT))?;
     mechanism::clear_inherited_limits(&nvml, gpu, cgroup, &locked.containers.limiters_of(cgroup))

@@ -12,7 +12,7 @@ use super::handles::{Handles, Reporters};
 pub async fn run(mut handles: Handles, reporters: Reporters) -> Result<()> {
     let mut threads: HashMap<String, JoinHandle<()>> = HashMap::new();
     // An earlier daemon may have left containers on a GPU that no claim holds any more.
-    let mut wanted: Vec<String> = GpuStateDir::all(&handles.config.run_dir).into_iter().map(|dir| dir.gpu).collect();
+    let mut wanted: Vec<String> = GpuStateDir::all(&handles.paths.run_dir).into_iter().map(|dir| dir.gpu).collect();
     loop {
         // A thread ends only when its GPU is idle. A panic in one ends the daemon.
         threads.retain(|_, thread| !thread.is_finished());

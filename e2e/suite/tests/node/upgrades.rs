@@ -56,7 +56,7 @@ fn upgrade_from_the_release_and_roll_back(profile: &str, mode: &str) {
         eventually("the old daemon has taken the claim back", || hook_of(&node, "new") == "vramshare-hook");
         ["old", "new"].iter().for_each(|pod| assert_restarts_with_its_limit(&node, pod));
         // The old watchdog lowers the borrower's ceiling, so it has read what the new one stored.
-        node.run("last", json!({"limit": "32Gi"}));
+        node.run("last", json!({"limit": "40Gi"}));
         eventually("the borrower's ceiling has dropped", || node.daemon_page("/usage").contains(r#""ceiling":"24Gi""#));
     };
     let is_done = AtomicBool::new(false);
@@ -115,30 +115,34 @@ fn a_broken_daemon_leaves_the_kubelet_and_its_files_to_the_working_one() {
         assert!(arriving.iter().all(|path| path.exists()));
     }
 
+    // Alone, the broken one registers and leads. It must make way when a working one comes back.
+    let pods = node.list("/api/v1/namespaces/vramshare/pods");
+    let working = pods.iter().find(|pod| pod["status"]["containerStatuses"][0]["ready"] == true).unwrap();
+    node.sh(&format!("kubectl delete pod -n vramshare {}", working["metadata"]["name"]));
+    node.wait_for_event("gpu-node", "no GPU takes new claims");
+    node.service("start", "daemon");
+    node.run("after-the-return", json!({"limit": "4Gi"}));
+    node.service("stop", "daemon");
+
     node.upgrade(&["--set", "logLevel=debug"]);
-    eventually("the files of other releases have gone", || arriving.iter().all(|path| !path.exists()));
-    node.run("third", json!({"limit": "4Gi"}));
     node.end_all();
+    eventually("the files of other releases have gone", || arriving.iter().all(|path| !path.exists()));
 }
 
 #[test]
 fn a_restart_does_not_cut_a_prepare_that_waits_for_a_borrower() {
     let node = Node::up("h100");
     node.run("borrower", json!({"request": "10Gi"}));
-    let mut borrower = node.workload("borrower", &[]).holding("70Gi");
-    // The watchdog's grace would end the wait too early for this test, so its readings are made to fail.
-    crate::inject(&node, "Processes", None, Some(sim_driver::Code::Unknown));
+    let borrower = node.workload("borrower", &[]).holding("70Gi");
     node.submit("owner", json!({"limit": "40Gi"}));
     eventually("prepare has begun", || node.record_file(&node.uid("owner")).exists());
 
-    node.sh("kubectl delete pods -n vramshare --all --wait=false");
-    let logs = "cat /var/log/pods/vramshare_*/*/*.log";
-    eventually("the daemon is stopping", || node.sh(logs).contains("stopping"));
-    // The kubelet would need a second to notice that the registration had gone.
-    let_the_watchdog_look(&node);
-    assert_eq!(borrower.ask("free"), "freed");
-    crate::heal(&node);
+    let old_daemon = &node.list("/api/v1/namespaces/vramshare/pods")[0]["metadata"]["name"];
+    let path = format!("/api/v1/namespaces/vramshare/pods/{}", old_daemon.as_str().unwrap());
+    node.call("DELETE", &path, &Value::Null).unwrap();
+    assert!(!node.is_running("owner"), "the borrower's grace ended before the restart began");
     node.wait_until_running("owner");
+    eventually("the old daemon has gone", || node.get(&path).is_null());
     assert!(!node.events("owner").iter().any(|event| event.contains("FailedPrepare")));
     drop(borrower);
     node.end_all();

@@ -27,7 +27,12 @@ fn with_example(node: &Node, name: &str, count: usize, check: impl FnOnce(&[Stri
     let list = json!({"apiVersion": "v1", "kind": "List", "items": example(name)});
     node.apply(&list);
     check(&wait_for(&format!("the pods of {name} run"), || {
-        let names = node.list(PODS).into_iter().map(|pod| pod["metadata"]["name"].as_str().unwrap().to_owned());
+        let pods = node.list(PODS);
+        // The 1.34 scheduler sometimes refuses the second of two pods that arrive together, and retries only on a change.
+        if pods.iter().any(|pod| pod["status"]["conditions"][0]["reason"] == "Unschedulable") {
+            node.sh("kubectl label --overwrite node gpu-node nudge=$RANDOM");
+        }
+        let names = pods.into_iter().map(|pod| pod["metadata"]["name"].as_str().unwrap().to_owned());
         Some(Vec::from_iter(names.filter(|name| node.is_running(name)))).filter(|running| running.len() == count)
     }));
     node.try_sh("kubectl delete --wait=false -f -", &list.to_string()).success();
