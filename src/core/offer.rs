@@ -23,7 +23,6 @@ pub struct Offer {
     /// Why it takes no new claims.
     pub fault: Option<String>,
     pub is_excluded: bool,
-    has_shares: bool,
 }
 
 impl Offer {
@@ -52,17 +51,17 @@ impl Offer {
             whole_reason,
             fault,
             is_excluded: is_named(&gpu.uuid) || is_named(gpu.physical_uuid()),
-            has_shares,
         }
     }
 
     /// As the scheduler sees it. `sharing_is_served` says whether the API server keeps the fields that sharing needs.
-    pub fn as_published(mut self, sharing_is_served: bool) -> Self {
-        if !sharing_is_served && !self.has_shares && !matches!(self.enforcement, Enforcement::Impossible(_)) {
-            self.whole_reason =
+    pub fn published(gpu: &Gpu, policy: &Policy, reservations: Reservations, sharing_is_served: bool) -> Self {
+        let mut offer = Self::new(gpu, policy, reservations);
+        if !sharing_is_served && reservations.shared == 0 && !matches!(offer.enforcement, Enforcement::Impossible(_)) {
+            offer.whole_reason =
                 Some("the API server drops the sharing fields; switch on the DRAConsumableCapacity gate".into());
         }
-        self
+        offer
     }
 }
 
@@ -181,11 +180,19 @@ mod tests {
     #[test]
     fn claims_keep_a_gpu_shared_or_whole_as_they_got_it() {
         let shares = Reservations { reserved: Mib::gib(8), shared: 1, ..Reservations::default() };
-        let offer = Offer::new(&h100(&Mechanism::ALL), &Policy::default(), shares).as_published(false);
+        let offer = Offer::published(&h100(&Mechanism::ALL), &Policy::default(), shares, false);
         assert!(offer.whole_reason.is_none() && offer.fault.is_some());
 
         let whole = Reservations { exclusive: 1, ..Reservations::default() };
         assert!(Offer::new(&h100(&[]), &Policy::default(), whole).whole_reason.is_some());
+    }
+
+    /// An offer that changes costs a request to the API server.
+    #[test]
+    fn an_ordinary_share_leaves_the_offer_as_it_was() {
+        let offer = |reservations| Offer::new(&h100(&[]), &Policy::default(), reservations);
+        let share = Reservations { reserved: Mib::gib(8), shared: 1, ..Reservations::default() };
+        assert_eq!(offer(share), offer(Reservations::default()));
     }
 
     #[test]

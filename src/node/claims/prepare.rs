@@ -99,7 +99,7 @@ impl Preparer {
     }
 
     async fn fetch(&self, wanted: &Claim) -> Result<Option<ResourceClaim>> {
-        let has_record = self.paths.record_file(&wanted.uid).exists();
+        let has_record = self.claims.borrow().get(&wanted.uid).is_some();
         let timeout = if has_record { API_TIMEOUT_WITH_RECORD } else { API_TIMEOUT };
         self.fetcher.get(&wanted.namespace, &wanted.name, &wanted.uid, timeout).await
     }

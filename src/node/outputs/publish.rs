@@ -105,7 +105,8 @@ impl Publisher {
         let offers = self.offers(&snapshot, served);
         let inventory = snapshot.inventory;
         announcer.driver(&inventory);
-        let is_current = |published: &Published| published.inventory == inventory && published.offers == offers;
+        let is_current =
+            |published: &Published| Arc::ptr_eq(&published.inventory, &inventory) && published.offers == offers;
         if !inventory.is_known || known.published.as_ref().is_some_and(is_current) {
             return Ok(());
         }
@@ -124,8 +125,8 @@ impl Publisher {
         let claims = self.claims.borrow();
         let mut offers = BTreeMap::new();
         for gpu in &snapshot.inventory.found.gpus {
-            let offer = Offer::new(gpu, &snapshot.policy, claims.reservations(&gpu.uuid));
-            offers.insert(gpu.uuid.clone(), offer.as_published(served.sharing));
+            let offer = Offer::published(gpu, &snapshot.policy, claims.reservations(&gpu.uuid), served.sharing);
+            offers.insert(gpu.uuid.clone(), offer);
         }
         offers
     }

@@ -37,7 +37,7 @@ pub fn gpus(snapshot: &Snapshot, claims: &Claims, readings: &Readings, sharing_i
     let readings = readings.0.lock().unwrap();
     let of_gpu = |gpu: &Gpu| {
         let reservations = claims.reservations(&gpu.uuid);
-        let offer = Offer::new(gpu, &snapshot.policy, reservations).as_published(sharing_is_served);
+        let offer = Offer::published(gpu, &snapshot.policy, reservations, sharing_is_served);
         gpu_usage(gpu, offer, reservations, readings.get(&gpu.uuid))
     };
     snapshot.inventory.found.gpus.iter().map(of_gpu).collect()
