@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use gpu_alloc::client::Ioctl;
@@ -27,6 +28,15 @@ pub fn built(name: &str) -> PathBuf {
     path
 }
 
+/// Waits until no other test runs, and keeps it so until this one's thread ends.
+///
+/// The tests share one table of descriptors, so another's child would keep a closed file open until its `exec`.
+pub fn take_turn() {
+    static RUNNING: Mutex<()> = Mutex::new(());
+    thread_local!(static TURN: MutexGuard<'static, ()> = RUNNING.lock().unwrap_or_else(PoisonError::into_inner));
+    TURN.with(|_| ());
+}
+
 pub struct Container {
     /// UUIDs, by device instance.
     pub gpus: Vec<String>,
@@ -41,6 +51,7 @@ impl Container {
 
     /// A profile of the simulated driver, whose first GPU is limited.
     pub fn on(profile: &str, bytes: u64) -> Self {
+        take_turn();
         let libraries = match std::env::var_os("VRAMSHARE_TOOLS").filter(|_| profile.starts_with("real-")) {
             Some(tools) => Path::new(&tools).join(profile).join("lib"),
             None => built("libsim_cuda.so").with_file_name(""),

@@ -1,13 +1,13 @@
 //! The built `libvramshare.so` between programs and the simulated driver. These tests need root.
 
 mod container;
-mod cost;
 mod dma_buf;
 mod exports;
 mod foreign;
 mod gpu_check;
 mod lifetimes;
 mod limits;
+mod many_exports;
 mod program;
 mod requests;
 
