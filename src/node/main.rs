@@ -17,6 +17,7 @@ mod sockets;
 mod tasks;
 mod watchdog;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -46,6 +47,9 @@ enum Command {
     ///
     /// Exits with 1 if a check fails, and with 2 if one could not be run.
     Verify(vramshare_verify::Options),
+    /// Write the built-in libvramshare.so to standard output
+    #[command(hide = true)]
+    Library,
 }
 
 fn main() -> ExitCode {
@@ -77,6 +81,7 @@ fn run(Cli { command, paths }: Cli) -> Result<ExitCode> {
         }
         Command::Inspect => return inspect::run(&paths),
         Command::Verify(options) => return Ok(vramshare_verify::run(&options)),
+        Command::Library => std::io::stdout().write_all(vramshare_interposer::LIBRARY)?,
         Command::Discover => {
             let driver = Driver::open(&paths.mounted(&paths.driver_root), Purpose::Look)?;
             println!("{}", serde_json::to_string_pretty(&driver.discover(&[])?)?);

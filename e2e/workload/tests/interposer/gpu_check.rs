@@ -5,6 +5,7 @@ use std::os::unix::fs::symlink;
 use std::process::Command;
 
 use serde_json::Value;
+use vramshare_interposer::LIBRARY;
 use vramshare_interposer::layout::LIMITS;
 
 use crate::container::{Container, DRIVER_ROOT, MIB, PROGRAMS, built, mount};
@@ -30,6 +31,7 @@ fn machine_with(profile: &str) -> Container {
     let mut pack = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../gpu-check/pack"));
     pack.env("VRAMSHARE_BUILT", "1").env("CARGO_TARGET_DIR", built("vramshare").ancestors().nth(2).unwrap());
     assert!(pack.arg("/dev/pack").output().unwrap().status.success());
+    assert!(fs::read("/dev/pack/bin/libvramshare.so").unwrap() == LIBRARY, "the pack has another build's library");
     container
 }
 
