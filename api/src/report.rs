@@ -50,6 +50,8 @@ pub enum ProblemKind {
     Slice,
     /// The daemon's files on the node cannot be written.
     Files,
+    /// The watchdog cannot see or act on a GPU.
+    Watchdog,
     /// One that only a newer release knows.
     #[serde(other)]
     Other,
@@ -66,6 +68,8 @@ pub struct GpuUsage {
     pub whole_reason: Option<String>,
     /// Why the GPU takes no new claims.
     pub fault: Option<String>,
+    /// Why the watchdog cannot see or act on it.
+    pub watchdog_fault: Option<String>,
     pub capacity: Option<Mib>,
     pub reserved: Mib,
     pub shares: u32,
@@ -126,6 +130,10 @@ pub enum Reason {
     GpuMemoryExceeded,
     /// On a pod: a container that started without enforcement cannot be limited until it restarts.
     RestartNeeded,
+    /// On a pod: the hook refused to start one of its containers.
+    GpuStartRefused,
+    /// On a node: the watchdog cannot see or act on a GPU.
+    WatchdogFailing,
 }
 
 impl std::fmt::Display for Reason {

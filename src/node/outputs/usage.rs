@@ -59,6 +59,7 @@ fn gpu_usage(gpu: &Gpu, offer: Offer, reservations: Reservations, seen: Option<&
         max_shares: if offer.whole_reason.is_some() { 1 } else { offer.max_shares },
         whole_reason: offer.whole_reason,
         fault: offer.fault,
+        watchdog_fault: None,
         capacity: offer.capacity,
         reserved,
         shares: reservations.shared + reservations.exclusive,
