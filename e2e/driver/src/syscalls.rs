@@ -135,13 +135,13 @@ fn open_device(server: &Server, caller: Caller, path: &Path) -> Result<Answer, E
     Ok(Answer::Opened(kernel.files.create(device, stat.st_rdev).map_err(|_| Errno::NFILE)?.into()))
 }
 
-/// Linux checks this after the point where we answer, so the rules are read where containerd gave them to runc. They
+/// Linux checks this after the point where we answer, so the rules are read where `e2e/runtime` keeps them. They
 /// matter because NVML, as root, makes the nodes of the GPUs that a container was not given.
 fn device_cgroup_allows(caller: Caller, minor: u32) -> bool {
     let rules = || {
         let cgroups = std::fs::read_to_string(caller.proc("cgroup")).ok()?;
         let container = cgroups.lines().find_map(|line| line.strip_prefix("0::/services/containerd/"))?;
-        let config = format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{container}/config.json");
+        let config = format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{container}/asked.json");
         let mut config: Value = serde_json::from_slice(&std::fs::read(config).ok()?).ok()?;
         config["linux"]["resources"]["devices"].as_array_mut().map(std::mem::take)
     };

@@ -11,7 +11,7 @@ mod pods;
 use std::time::{Duration, Instant};
 
 pub use gpu::Workload;
-pub use node::{Node, Outcome, programs, repo};
+pub use node::{Node, Outcome, Sandbox, programs, repo};
 pub use plugin::Plugin;
 
 /// Far more than anything takes: tests share two cores, and speed is the benchmarks' business.

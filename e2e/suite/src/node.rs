@@ -10,8 +10,11 @@ use std::sync::{Mutex, Once};
 
 use kube::config::Kubeconfig;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use serde_json::Value;
 use tokio::runtime::Runtime;
 use vramshare_enforce::files::{names_in, optional};
+
+use crate::manifest::{self, CLAIMS, PODS};
 
 pub fn repo() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
@@ -21,6 +24,28 @@ pub fn repo() -> &'static Path {
 pub fn programs() -> PathBuf {
     let own = std::env::current_exe().unwrap();
     own.ancestors().find(|path| path.ends_with("debug") || path.ends_with("release")).unwrap().into()
+}
+
+/// How a pod's containers are run. Every node serves all of these.
+#[derive(Clone, Copy, Debug)]
+pub struct Sandbox {
+    /// In place of runc.
+    pub crun: bool,
+    pub user_namespace: bool,
+}
+
+impl Sandbox {
+    pub const RUNC: Self = Self { crun: false, user_namespace: false };
+    pub const CRUN: Self = Self { crun: true, user_namespace: false };
+    pub const RUNC_USERNS: Self = Self { crun: false, user_namespace: true };
+    pub const CRUN_USERNS: Self = Self { crun: true, user_namespace: true };
+
+    /// The same pod, run in this way.
+    pub fn around(self, mut pod: Value) -> Value {
+        pod["spec"]["runtimeClassName"] = self.crun.then_some("crun").into();
+        pod["spec"]["hostUsers"] = (!self.user_namespace).into();
+        pod
+    }
 }
 
 /// Stopped when dropped. The thread that starts it, and that thread's children, join its network.
@@ -116,6 +141,13 @@ impl Node {
             kube::Client::try_from(config).unwrap()
         }));
         node
+    }
+
+    /// As [`Self::submit`], with the pod in this sandbox.
+    #[track_caller]
+    pub fn submit_in(&self, sandbox: Sandbox, name: &str, fields: Value) {
+        self.create(CLAIMS, &manifest::claim(name, manifest::devices(fields)));
+        self.create(PODS, &sandbox.around(manifest::pod(name, &[name])));
     }
 
     pub fn client(&self) -> &kube::Client {

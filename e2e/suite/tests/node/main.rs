@@ -11,6 +11,7 @@ mod interposer;
 mod policy;
 mod real_libraries;
 mod restarts;
+mod runtimes;
 mod sick_gpus;
 mod upgrades;
 mod verify;
