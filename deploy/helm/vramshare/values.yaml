@@ -3,6 +3,8 @@ image:
   repository: vramshare
   # Empty means the chart's appVersion.
   tag: ""
+  # For example sha256:4f53…. It wins over the tag.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -13,6 +15,8 @@ driverRoot: /
 driverSpec: ""
 kubeletDir: /var/lib/kubelet
 cdiDir: /var/run/cdi
+# Where to install the hook on the nodes. Empty means under kubeletDir. Set it where that is mounted noexec.
+hookDir: ""
 
 # The spec of the GpuSharingPolicy called "default"; see `kubectl explain gpusharingpolicy.spec`.
 # For example: {maxSharesPerGpu: 16, reservedMemory: 1Gi}
@@ -42,13 +46,20 @@ extraEnv: []
 resources:
   requests: {cpu: 10m, memory: 64Mi}
 priorityClassName: system-node-critical
+podAnnotations: {}
+podLabels: {}
+# Empty starts the new daemon before the old one leaves, on a tenth of the nodes at a time.
+updateStrategy: {}
 nodeSelector: {}
+# A node must match this as well as gpuNodeLabels.
+affinity: {}
 tolerations:
 - operator: Exists
 # Nodes with any of these labels run the daemon. Empty means all nodes.
 gpuNodeLabels:
 - nvidia.com/gpu.present
 - feature.node.kubernetes.io/pci-10de.present
+- feature.node.kubernetes.io/pci-0300_10de.present
 - feature.node.kubernetes.io/pci-0302_10de.present
 - cloud.google.com/gke-accelerator
 - kubernetes.azure.com/accelerator

@@ -11,9 +11,10 @@ use crate::slices::SliceSpec;
 
 pub const GKE_LABEL: &str = "cloud.google.com/gke-accelerator";
 /// The chart's default `gpuNodeLabels`.
-const GPU_LABELS: [&str; 5] = [
+const GPU_LABELS: [&str; 6] = [
     "nvidia.com/gpu.present",
     "feature.node.kubernetes.io/pci-10de.present",
+    "feature.node.kubernetes.io/pci-0300_10de.present",
     "feature.node.kubernetes.io/pci-0302_10de.present",
     GKE_LABEL,
     "kubernetes.azure.com/accelerator",

@@ -8,13 +8,20 @@ metadata:
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: vramshare}
+  {{- with .Values.updateStrategy }}
+  updateStrategy: {{ toJson . }}
+  {{- else }}
   # The new daemon registers before the old one leaves, so the kubelet is never without one.
   updateStrategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
+  {{- end }}
   template:
     metadata:
-      labels: {{- include "vramshare.labels" . | nindent 8 }}
+      labels: {{ include "vramshare.texts" (merge (include "vramshare.labels" . | fromYaml) (.Values.podLabels | default dict)) }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{ include "vramshare.texts" . }}
+      {{- end }}
     spec:
       serviceAccountName: vramshare
       priorityClassName: {{ .Values.priorityClassName | quote }}
@@ -26,17 +33,7 @@ spec:
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
-      {{- with .Values.gpuNodeLabels }}
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-            {{- range . }}
-            - matchExpressions:
-              - {key: {{ quote . }}, operator: Exists}
-              - {key: {{ quote . }}, operator: NotIn, values: ["false"]}
-            {{- end }}
-      {{- end }}
+      affinity: {{ include "vramshare.affinity" . }}
       containers:
       - name: vramshare
         image: {{ include "vramshare.image" . | quote }}
@@ -54,8 +51,11 @@ spec:
         {{- with .Values.driverSpec }}
         - {name: VRAMSHARE_DRIVER_SPEC, value: {{ quote . }}}
         {{- end }}
+        {{- with .Values.hookDir }}
+        - {name: VRAMSHARE_HOOK_DIR, value: {{ clean . | quote }}}
+        {{- end }}
         {{- range .Values.extraEnv }}
-        - {{ hasKey . "value" | ternary (dict "name" .name "value" (toString .value)) . | toJson }}
+        - {{ hasKey . "value" | ternary (dict "name" .name "value" (include "vramshare.text" .value)) . | toJson }}
         {{- end }}
         ports:
         - {name: http, containerPort: 9410}
@@ -81,6 +81,9 @@ spec:
         - {name: registry, mountPath: {{ printf "%s/plugins_registry" $kubelet | quote }}}
         - {name: cdi, mountPath: {{ clean .Values.cdiDir | quote }}}
         - {name: run, mountPath: /run/vramshare}
+        {{- with .Values.hookDir }}
+        - {name: hooks, mountPath: {{ clean . | quote }}}
+        {{- end }}
       volumes:
       - {name: host, hostPath: {path: /, type: Directory}}
       - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}
@@ -88,3 +91,6 @@ spec:
       - {name: registry, hostPath: {path: {{ printf "%s/plugins_registry" $kubelet | quote }}, type: Directory}}
       - {name: cdi, hostPath: {path: {{ clean .Values.cdiDir | quote }}, type: DirectoryOrCreate}}
       - {name: run, hostPath: {path: /run/vramshare, type: DirectoryOrCreate}}
+      {{- with .Values.hookDir }}
+      - {name: hooks, hostPath: {path: {{ clean . | quote }}, type: DirectoryOrCreate}}
+      {{- end }}

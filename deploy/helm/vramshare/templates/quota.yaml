@@ -1,5 +1,8 @@
-{{- /* GKE creates pods of the system's priority classes only in namespaces that have a quota for them. */}}
-{{- if and (contains "-gke" .Capabilities.KubeVersion.Version) (hasPrefix "system-" .Values.priorityClassName) }}
+{{- /*
+GKE creates pods of the system's priority classes only in namespaces that have a quota for them. Every cluster gets one,
+since it harms none, and a chart that is rendered elsewhere cannot tell GKE from the rest.
+*/}}
+{{- if hasPrefix "system-" .Values.priorityClassName }}
 apiVersion: v1
 kind: ResourceQuota
 metadata:

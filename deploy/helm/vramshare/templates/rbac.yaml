@@ -19,6 +19,8 @@ rules:
 - {apiGroups: [vramshare.io], resources: [gpusharingpolicies], verbs: [list, watch]}
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+# OpenShift admits a privileged pod only with this. Other clusters ignore it.
+- {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
