@@ -19,6 +19,7 @@ use crate::{Borrowing, Mib};
     doc = "How vramshare shares the GPUs of a set of nodes. Changes apply without a restart.",
     printcolumn = r#"{"name": "Priority", "type": "integer", "jsonPath": ".spec.priority"}"#,
     printcolumn = r#"{"name": "Enforcement", "type": "string", "jsonPath": ".spec.enforcement"}"#,
+    printcolumn = r#"{"name": "Mechanism", "type": "string", "jsonPath": ".spec.mechanism"}"#,
     printcolumn = r#"{"name": "Borrowing", "type": "string", "jsonPath": ".spec.borrowing"}"#,
     printcolumn = r#"{"name": "Shares", "type": "integer", "jsonPath": ".spec.maxSharesPerGpu"}"#,
     printcolumn = r#"{"name": "Nodes", "type": "string", "jsonPath": ".spec.nodeSelector"}"#,
@@ -33,6 +34,9 @@ pub struct GpuSharingPolicySpec {
     pub priority: i32,
     /// How limits are enforced.
     pub enforcement: EnforcementSetting,
+    /// The only mechanism to use while enforcement is Auto. Unset takes the best that works.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mechanism: Option<MechanismSetting>,
     /// How many allocations one GPU takes.
     #[schemars(range(min = 1, max = 1024))]
     pub max_shares_per_gpu: u32,
@@ -65,6 +69,7 @@ impl Default for GpuSharingPolicySpec {
             node_selector: BTreeMap::new(),
             priority: 0,
             enforcement: EnforcementSetting::Auto,
+            mechanism: None,
             max_shares_per_gpu: 48,
             min_request: Mib::gib(1),
             reserved_memory: Mib(0),
@@ -82,6 +87,12 @@ pub enum EnforcementSetting {
     Cgroup,
     Interposer,
     Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum MechanismSetting {
+    Cgroup,
+    Interposer,
 }
 
 /// YAML reads a bare `Off` as `false`, and the kill switch must work as people type it.
@@ -113,13 +124,16 @@ impl JsonSchema for EnforcementSetting {
 }
 
 fn positive_amount(_: &mut SchemaGenerator) -> Schema {
-    amount_schema("q.compareTo(quantity('1Mi')) >= 0", "must be a quantity from 1Mi to 1Pi, such as 512Mi")
+    amount_schema(
+        "q.compareTo(quantity('1Mi')) >= 0",
+        "must be a quantity from 1Mi to 1Pi, with a unit such as Mi or Gi: 512Mi, 2Gi",
+    )
 }
 
 fn amount_or_zero(_: &mut SchemaGenerator) -> Schema {
     amount_schema(
         "(q.compareTo(quantity('0')) == 0 || q.compareTo(quantity('1Mi')) >= 0)",
-        "must be 0 or a quantity from 1Mi to 1Pi, such as 512Mi",
+        "must be 0 or a quantity from 1Mi to 1Pi, with a unit such as Mi or Gi: 512Mi, 2Gi",
     )
 }
 
@@ -133,11 +147,21 @@ fn amount_schema(lower_bound: &str, message: &str) -> Schema {
         // kube would make it nullable, and the API server would then store a null instead of the default.
         "nullable": false,
         "maxLength": crate::quantity::MAX_LENGTH,
-        "x-kubernetes-validations": [{"rule": rule, "message": message}],
+        // With the default reason the API server would print the value as "", since it has no single type.
+        "x-kubernetes-validations": [{"rule": rule, "message": message, "reason": "FieldValueForbidden"}],
     })
 }
 
 impl GpuSharingPolicySpec {
+    /// `enforcement`, with `mechanism` in place of `Auto`.
+    pub fn demand(&self) -> EnforcementSetting {
+        match (self.enforcement, self.mechanism) {
+            (EnforcementSetting::Auto, Some(MechanismSetting::Cgroup)) => EnforcementSetting::Cgroup,
+            (EnforcementSetting::Auto, Some(MechanismSetting::Interposer)) => EnforcementSetting::Interposer,
+            (setting, _) => setting,
+        }
+    }
+
     /// Whether `excludeGpus` names this GPU. PCI addresses count as lspci and nvidia-smi print them too.
     pub fn excludes(&self, uuid: &str, pci_address: Option<&str>) -> bool {
         let without_zero_domain = |address: &str| {

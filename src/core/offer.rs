@@ -27,12 +27,12 @@ pub struct Offer {
 
 impl Offer {
     pub fn new(gpu: &Gpu, policy: &Policy, reservations: Reservations) -> Self {
-        let (enforcement, enforcement_reason) = choose(gpu, policy.enforcement);
+        let (enforcement, enforcement_reason) = choose(gpu, policy.demand());
         let has_shares = reservations.shared > 0;
         let size = size(gpu, policy).or(has_shares.then_some(reservations.reserved));
         let capacity = size.map(|size| capacity(size, policy, reservations));
         // A shared GPU stays shared, since the scheduler books it twice if it changes under its claims.
-        let whole_reason = if has_shares { None } else { whole_reason(&enforcement, capacity, policy, reservations) };
+        let whole_reason = if has_shares { None } else { whole_reason(&enforcement, size, policy, reservations) };
         let fault = match (gpu.fault, &enforcement) {
             (Some(fault), _) => Some(fault.to_string()),
             (None, Enforcement::Impossible(_)) if has_shares => {
@@ -80,21 +80,27 @@ fn capacity(size: Mib, policy: &Policy, reservations: Reservations) -> Mib {
 
 fn whole_reason(
     enforcement: &Enforcement,
-    capacity: Option<Mib>,
+    size: Option<Mib>,
     policy: &Policy,
     reservations: Reservations,
 ) -> Option<String> {
     if let Enforcement::Impossible(reason) = enforcement {
         return Some(format!("no limit can be enforced: {reason}"));
     }
-    match capacity {
-        None => Some("NVML cannot report its memory; set memoryOverride in the GpuSharingPolicy".into()),
-        Some(capacity) if capacity <= policy.min_request => {
-            Some(format!("reservedMemory leaves {capacity}, which is not above minRequest"))
-        }
-        Some(_) if reservations.exclusive > 0 => Some("a claim that got it whole still holds it".into()),
-        Some(_) => None,
+    let Some(size) = size else {
+        return Some("NVML cannot report its memory; set memoryOverride in the GpuSharingPolicy".into());
+    };
+    let Policy { min_request, reserved_memory, .. } = *policy;
+    if size <= min_request {
+        return Some(format!("minRequest {min_request} is not below its {size}; lower that in the GpuSharingPolicy"));
     }
+    if size - reserved_memory <= min_request {
+        return Some(format!(
+            "reservedMemory {reserved_memory} and minRequest {min_request} are together not below its {size}; lower one \
+             of them in the GpuSharingPolicy"
+        ));
+    }
+    (reservations.exclusive > 0).then(|| "a claim that got it whole still holds it".into())
 }
 
 /// What limits the containers of a claim that is already prepared. It is `None` only under the kill switch.
@@ -104,7 +110,7 @@ pub fn mechanism_for_prepared(gpu: Option<&Gpu>, policy: &Policy) -> Option<Mech
     if policy.enforcement == EnforcementSetting::Off {
         return None;
     }
-    let mut candidates = demanded_by(policy.enforcement).into_iter().chain(Mechanism::ALL);
+    let mut candidates = demanded_by(policy.demand()).into_iter().chain(Mechanism::ALL);
     let working = candidates.find(|&mechanism| gpu.is_some_and(|gpu| gpu.supports(mechanism)));
     Some(working.unwrap_or(Mechanism::LAST_RESORT))
 }
@@ -148,6 +154,7 @@ fn demanded_by(setting: EnforcementSetting) -> Option<Mechanism> {
 #[cfg(test)]
 mod tests {
     use vramshare_api::Mode;
+    use vramshare_api::policy::MechanismSetting;
 
     use super::*;
 
@@ -174,6 +181,32 @@ mod tests {
             let offer = Offer::new(&gpu, &policy, Reservations::default());
             assert_eq!((offer.enforcement.mode(), offer.whole_reason.is_some()), (mode, mode == Mode::None));
             assert_eq!(mechanism_for_prepared(Some(&gpu), &policy), for_prepared);
+        }
+    }
+
+    #[test]
+    fn the_mechanism_counts_only_under_auto() {
+        use EnforcementSetting as Setting;
+        for (enforcement, mode) in
+            [(Setting::Auto, Mode::Interposer), (Setting::Cgroup, Mode::Cgroup), (Setting::Off, Mode::Off)]
+        {
+            let policy = Policy { enforcement, mechanism: Some(MechanismSetting::Interposer), ..Policy::default() };
+            assert_eq!(Offer::new(&h100(&[]), &policy, Reservations::default()).enforcement.mode(), mode);
+        }
+    }
+
+    #[test]
+    fn the_setting_that_stops_sharing_is_named() {
+        for (min_request, reserved_memory, start) in [
+            (512, 0, "minRequest 512Gi is not below its 80Gi"),
+            (512, 4, "minRequest 512Gi is not below its 80Gi"),
+            (1, 79, "reservedMemory 79Gi and minRequest 1Gi"),
+            (1, 512, "reservedMemory 512Gi and minRequest 1Gi"),
+        ] {
+            let (min_request, reserved_memory) = (Mib::gib(min_request), Mib::gib(reserved_memory));
+            let policy = Policy { min_request, reserved_memory, ..Policy::default() };
+            let reason = Offer::new(&h100(&[]), &policy, Reservations::default()).whole_reason.unwrap();
+            assert!(reason.starts_with(start), "{reason}");
         }
     }
 

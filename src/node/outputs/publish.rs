@@ -12,6 +12,7 @@ use kube::runtime::watcher;
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 use vramshare_api::DRIVER;
+use vramshare_api::quantity::Quantity;
 use vramshare_api::report::ProblemKind;
 use vramshare_core::claims::Claims;
 use vramshare_core::offer::Offer;
@@ -207,10 +208,23 @@ impl Known {
     }
 }
 
-/// Without the time that the API server adds to a taint.
+/// Without what the API server changes: it adds a time to a taint, and rewrites 1000 as 1k and 1024Gi as 1Ti.
 fn comparable(slice: &ResourceSlice) -> (ResourceSliceSpec, &[OwnerReference]) {
     let mut spec = slice.spec.clone();
-    let taints = spec.devices.iter_mut().flatten().flat_map(|device| device.taints.iter_mut().flatten());
-    taints.for_each(|taint| taint.time_added = None);
+    for device in spec.devices.iter_mut().flatten() {
+        device.taints.iter_mut().flatten().for_each(|taint| taint.time_added = None);
+        for capacity in device.capacity.iter_mut().flat_map(BTreeMap::values_mut) {
+            write_plainly(&mut capacity.value.0);
+            let Some(policy) = &mut capacity.request_policy else { continue };
+            let minimum = policy.valid_range.as_mut().map(|range| &mut range.min);
+            policy.default.iter_mut().chain(minimum).for_each(|quantity| write_plainly(&mut quantity.0));
+        }
+    }
     (spec, slice.owner_references())
+}
+
+fn write_plainly(quantity: &mut String) {
+    if let Some(number) = quantity.parse().ok().and_then(Quantity::count) {
+        *quantity = number.to_string();
+    }
 }

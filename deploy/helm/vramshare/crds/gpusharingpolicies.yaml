@@ -20,6 +20,9 @@ spec:
     - jsonPath: .spec.enforcement
       name: Enforcement
       type: string
+    - jsonPath: .spec.mechanism
+      name: Mechanism
+      type: string
     - jsonPath: .spec.borrowing
       name: Borrowing
       type: string
@@ -83,13 +86,24 @@ spec:
                 maximum: 1024.0
                 minimum: 1.0
                 type: integer
+              mechanism:
+                description: >-
+                  The only mechanism to use while enforcement is Auto. Unset takes the best that
+                  works.
+                enum:
+                - Cgroup
+                - Interposer
+                - null
+                nullable: true
+                type: string
               memoryOverride:
                 description: The size of a GPU whose memory NVML cannot report, such as the GB10.
                 maxLength: 64
                 nullable: false
                 x-kubernetes-int-or-string: true
                 x-kubernetes-validations:
-                - message: must be a quantity from 1Mi to 1Pi, such as 512Mi
+                - message: "must be a quantity from 1Mi to 1Pi, with a unit such as Mi or Gi: 512Mi, 2Gi"
+                  reason: FieldValueForbidden
                   rule: >-
                     string(self).matches('^[+]?([0-9]+[.]?[0-9]*|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$') && [quantity(string(self))].all(q, q.compareTo(quantity('1Mi')) >= 0 && q.compareTo(quantity('1Pi')) <= 0)
               minRequest:
@@ -101,7 +115,8 @@ spec:
                 nullable: false
                 x-kubernetes-int-or-string: true
                 x-kubernetes-validations:
-                - message: must be a quantity from 1Mi to 1Pi, such as 512Mi
+                - message: "must be a quantity from 1Mi to 1Pi, with a unit such as Mi or Gi: 512Mi, 2Gi"
+                  reason: FieldValueForbidden
                   rule: >-
                     string(self).matches('^[+]?([0-9]+[.]?[0-9]*|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$') && [quantity(string(self))].all(q, q.compareTo(quantity('1Mi')) >= 0 && q.compareTo(quantity('1Pi')) <= 0)
               nodeSelector:
@@ -126,7 +141,8 @@ spec:
                 nullable: false
                 x-kubernetes-int-or-string: true
                 x-kubernetes-validations:
-                - message: must be 0 or a quantity from 1Mi to 1Pi, such as 512Mi
+                - message: "must be 0 or a quantity from 1Mi to 1Pi, with a unit such as Mi or Gi: 512Mi, 2Gi"
+                  reason: FieldValueForbidden
                   rule: >-
                     string(self).matches('^[+]?([0-9]+[.]?[0-9]*|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$') && [quantity(string(self))].all(q, (q.compareTo(quantity('0')) == 0 || q.compareTo(quantity('1Mi')) >= 0) && q.compareTo(quantity('1Pi')) <= 0)
             type: object
