@@ -19,6 +19,8 @@ use serde::{Deserialize, Serialize};
 
 /// The driver's name, and that of the default DeviceClass.
 pub const DRIVER: &str = "gpu.vramshare.io";
+/// The DeviceClass of MIG instances.
+pub const MIG_CLASS: &str = "mig.vramshare.io";
 pub const API_VERSION: &str = "vramshare.io/v1alpha1";
 /// The capacities of a shared GPU.
 pub const MEMORY: &str = "memory";

@@ -9,6 +9,7 @@ use crate::{API_VERSION, Mib};
 pub const KIND: &str = "GpuMemory";
 /// As many pods as can share one claim.
 pub const MAX_CONSUMERS: u32 = 256;
+const FIELDS: [&str; 3] = ["request", "limit", "consumers"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct GpuMemory {
@@ -39,6 +40,11 @@ impl GpuMemory {
                 _ => bail!("unknown field {field:?}; {KIND} has request, limit and consumers"),
             }
         }
+        // kubectl drops a field that has no value, so this is what an empty `limit:` becomes.
+        ensure!(
+            FIELDS.iter().any(|field| parameters.get(field).is_some()),
+            "they give nothing; set limit to an amount such as 8Gi, or remove them to take a whole GPU"
+        );
         if let (Some(request), Some(limit)) = (memory.request, memory.limit) {
             ensure!(request <= limit, "request {request} is above limit {limit}; lower the request or raise the limit");
         }
@@ -72,6 +78,7 @@ impl GpuMemory {
             "description": "How much of each GPU's memory a claim reserves and may use.",
             "type": "object",
             "required": ["apiVersion", "kind"],
+            "anyOf": FIELDS.map(|field| json!({"required": [field]})),
             "additionalProperties": false,
             "properties": {
                 "apiVersion": {"const": API_VERSION},

@@ -11,6 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 pub const MAX_LENGTH: usize = 64;
 /// Exponents are bounded, since the API server's cost of reading one grows with its value.
 pub const MAX_EXPONENT: i32 = 99;
+const GENERAL_HINT: &str = "give an amount such as 8Gi";
 
 /// An amount of memory in whole MiB. In text and JSON it is a quantity such as `8Gi`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -223,11 +224,13 @@ fn scale_up(mut digits: Vec<u8>, power_of_two: u32, power_of_ten: i32) -> u128 {
 
 fn hint_for_too_little(text: &str) -> String {
     match split_number(text) {
-        (number, "") => format!("a bare number counts bytes: did you mean {number}Mi?"),
-        (number, "m") => format!("m means thousandths of a byte: did you mean {number}Mi?"),
+        (number, "") => hint("a bare number counts bytes: ", &format!("{number}Mi")),
+        (number, "m") => hint("m means thousandths of a byte: ", &format!("{number}Mi")),
         // The API server rewrites a capacity of 3000 as 3k.
-        (number, "k") if !number.contains('.') => format!("that is {number}000 bytes: did you mean {number}000Mi?"),
-        _ => "give an amount such as 8Gi".into(),
+        (number, "k") if !number.contains('.') => {
+            hint(&format!("that is {number}000 bytes: "), &format!("{number}000Mi"))
+        }
+        _ => GENERAL_HINT.into(),
     }
 }
 
@@ -235,9 +238,15 @@ fn hint_for_spelling(text: &str) -> String {
     let (number, unit) = split_number(text.trim());
     let unit = unit.trim().to_ascii_uppercase();
     match unit.trim_end_matches('B').trim_end_matches('I') {
-        prefix @ ("K" | "M" | "G" | "T") if number.parse::<f64>().is_ok() => format!("did you mean {number}{prefix}i?"),
-        _ => "give an amount such as 8Gi".into(),
+        prefix @ ("K" | "M" | "G" | "T") if number.parse::<f64>().is_ok() => hint("", &format!("{number}{prefix}i")),
+        _ => GENERAL_HINT.into(),
     }
+}
+
+/// A guess is shown only if it is an amount itself.
+fn hint(reason: &str, guess: &str) -> String {
+    let is_amount = guess.parse().is_ok_and(|guess: Quantity| guess >= Mib(1).into() && guess <= Mib::MAX.into());
+    if is_amount { format!("{reason}did you mean {guess}?") } else { GENERAL_HINT.into() }
 }
 
 #[cfg(test)]
@@ -276,6 +285,8 @@ mod tests {
             ("3000", "did you mean 3000Mi?"),
             ("3000m", "did you mean 3000Mi?"),
             ("0", "below 1Mi"),
+            ("0.5", "below 1Mi; give an amount such as 8Gi"),
+            ("512KB", "quantity; give an amount such as 8Gi"),
             ("1048575", "below 1Mi"),
             ("-1Gi", "negative"),
             ("16Ei", "above 1Pi"),
@@ -302,6 +313,14 @@ mod tests {
         #[test]
         fn what_is_printed_reads_back(mib in 0..=Mib::MAX.0) {
             prop_assert_eq!(Mib(mib).to_string().parse::<Mib>().unwrap(), Mib(mib));
+        }
+
+        #[test]
+        fn every_guess_is_an_amount(text in r"[0-9]{0,5}\.?[0-9]{1,3} ?([mk]|[KMGTkmgt]i?B)?") {
+            let message = Mib::parse_positive(&text).err().map(|error| error.to_string()).unwrap_or_default();
+            if let Some((_, guess)) = message.split_once("did you mean ") {
+                prop_assert!(Mib::parse_positive(guess.trim_end_matches('?')).is_ok(), "{}", message);
+            }
         }
 
         #[test]

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use vramshare_api::parameters::GpuMemory;
-use vramshare_api::{DRIVER, MEMORY, Mib};
+use vramshare_api::{DRIVER, MEMORY, MIG_CLASS, Mib};
 
 use crate::output::{self, Output};
 use crate::parsers;
@@ -25,7 +25,7 @@ pub struct TemplateOptions {
     /// How many containers may hold the share at once, each with an equal part
     #[arg(long, value_name = "N", default_value_t = 1)]
     consumers: u32,
-    /// How many GPUs
+    /// How many different GPUs
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=32))]
     count: u8,
     /// The DeviceClass
@@ -53,23 +53,7 @@ pub fn with_limit(limit: Mib) -> Result<Value> {
 }
 
 fn template(options: &TemplateOptions, namespace: Option<&str>) -> Result<Value> {
-    let &TemplateOptions { request, limit, consumers, count, .. } = options;
-    let parameters = GpuMemory { request, limit, consumers }.to_json();
-    GpuMemory::parse(&parameters)?;
-    let reserved = request.or(limit);
-    ensure!(reserved.is_some() || consumers == 1, "--consumers divides a request or limit; give one of them");
-
-    let mut devices = json!({"requests": [{"name": "gpu", "exactly": {"deviceClassName": options.class}}]});
-    if let Some(reserved) = reserved {
-        // The capacity is spelt out, since not every cluster serves the admission policy that would add it.
-        devices["requests"][0]["exactly"]["capacity"] = json!({"requests": {MEMORY: reserved}});
-        devices["config"] = json!([{"opaque": {"driver": DRIVER, "parameters": parameters}}]);
-    }
-    if count > 1 {
-        devices["requests"][0]["exactly"]["count"] = json!(count);
-        // The GPUs must differ, since two shares could otherwise land on one.
-        devices["constraints"] = json!([{"distinctAttribute": format!("{DRIVER}/uuid")}]);
-    }
+    let devices = devices(options)?;
     let mut metadata = json!({"name": options.name});
     if let Some(namespace) = namespace {
         metadata["namespace"] = json!(namespace);
@@ -80,6 +64,43 @@ fn template(options: &TemplateOptions, namespace: Option<&str>) -> Result<Value>
         "metadata": metadata,
         "spec": {"spec": {"devices": devices}},
     }))
+}
+
+/// Has `config` and `constraints` only where nothing else can say the same, since Kueue before 0.18.2 refuses both.
+fn devices(options: &TemplateOptions) -> Result<Value> {
+    let &TemplateOptions { request, limit, consumers, count, .. } = options;
+    let mut exactly = json!({"deviceClassName": options.class});
+    let Some(reserved) = request.or(limit) else {
+        ensure!(consumers == 1, "--consumers divides a request or limit; give one of them");
+        if count > 1 {
+            exactly["count"] = json!(count);
+        }
+        return Ok(json!({"requests": [{"name": "gpu", "exactly": exactly}]}));
+    };
+    let memory = GpuMemory::parse(&GpuMemory { request, limit, consumers }.to_json())?;
+
+    // The capacity is spelt out, since Kueue counts it, and not every cluster serves the policy that would add it.
+    exactly["capacity"] = json!({"requests": {MEMORY: reserved}});
+    // Each GPU has a request of its own, since schedulers before 1.37 can put a count of shares on one GPU.
+    let name = |index| if count == 1 { "gpu".into() } else { format!("gpu-{index}") };
+    let requests: Vec<Value> = (0..count).map(|index| json!({"name": name(index), "exactly": exactly})).collect();
+    let mut devices = json!({"requests": requests});
+    if count > 1 {
+        devices["constraints"] = json!([{"distinctAttribute": format!("{DRIVER}/uuid")}]);
+    }
+
+    // A capacity alone is the limit too. Were that repeated, raising one of the two would turn the guarantee into a loan.
+    let rest = if limit == Some(reserved) { GpuMemory { consumers, ..GpuMemory::default() } } else { memory };
+    // An administrator's class may hold a limit of its own, which only parameters overrule.
+    let overrules_class = options.class != DRIVER && options.class != MIG_CLASS;
+    if rest != GpuMemory::default() || overrules_class {
+        let mut parameters = rest.to_json();
+        if rest == GpuMemory::default() {
+            parameters["consumers"] = json!(1);
+        }
+        devices["config"] = json!([{"opaque": {"driver": DRIVER, "parameters": parameters}}]);
+    }
+    Ok(devices)
 }
 
 #[cfg(test)]
@@ -96,7 +117,41 @@ mod tests {
 
     fn devices(flags: &str) -> Result<Value> {
         let CommandLine { options } = CommandLine::try_parse_from(format!("template t {flags}").split_whitespace())?;
-        Ok(template(&options, None)?["spec"]["spec"]["devices"].take())
+        super::devices(&options)
+    }
+
+    #[test]
+    fn parameters_say_only_what_a_capacity_cannot() {
+        for (flags, fields) in [
+            ("--limit 8Gi", Value::Null),
+            ("--request 8Gi --limit 8Gi", Value::Null),
+            ("--count 2", Value::Null),
+            ("--limit 10Gi --class mig.vramshare.io", Value::Null),
+            ("--limit 8Gi --consumers 2", json!({"consumers": 2})),
+            ("--limit 8Gi --class big.example.com", json!({"consumers": 1})),
+            ("--request 8Gi", json!({"request": "8Gi"})),
+            ("--request 8Gi --limit 12Gi", json!({"request": "8Gi", "limit": "12Gi"})),
+        ] {
+            let mut devices = devices(flags).unwrap();
+            assert_eq!(devices.get("constraints"), None, "{flags}");
+            let mut parameters =
+                devices.pointer_mut("/config/0/opaque/parameters").map(Value::take).unwrap_or_default();
+            if let Some(parameters) = parameters.as_object_mut() {
+                parameters.retain(|field, _| field != "apiVersion" && field != "kind");
+            }
+            assert_eq!(parameters, fields, "{flags}");
+        }
+    }
+
+    #[test]
+    fn several_shares_are_requests_that_are_kept_apart() {
+        let exactly = json!({"deviceClassName": DRIVER, "capacity": {"requests": {"memory": "8Gi"}}});
+        let expected = json!({
+            "requests": [{"name": "gpu-0", "exactly": exactly}, {"name": "gpu-1", "exactly": exactly}],
+            "constraints": [{"distinctAttribute": "gpu.vramshare.io/uuid"}],
+        });
+        assert_eq!(devices("--limit 8Gi --count 2").unwrap(), expected);
+        assert_eq!(devices("--count 2").unwrap()["requests"][0]["exactly"]["count"], 2);
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Checks of the chart's admission policies.
 
 use super::gates::SHARING_GATE;
-use super::setup::{Setup, ValidatingNames};
+use super::setup::{COUNT_POLICY, Setup, ValidatingNames};
 use super::unseen::unseen;
 use crate::finding::{Finding, Level};
 
@@ -34,6 +34,24 @@ pub fn check_reserving(setup: &Setup) -> Finding {
     }
     say(Level::Unknown, &format!("{RESERVE_POLICY} shows only in a claim's dry run, with {SHARING_GATE} on."))
         .fix("With that gate on, name a namespace where you may create claims, with -n.")
+}
+
+/// The policy's rules depend on the version for which the chart was rendered, which may not be the cluster's.
+pub fn check_counting(setup: &Setup, minor: Option<u32>) -> Option<Finding> {
+    const RENDER_AGAIN: &str = "Run helm upgrade, or give helm template this cluster's --kube-version.";
+    // Where the gate is off there are no shares.
+    if !setup.claim_trial.as_ref().is_ok_and(|trial| trial.keeps_capacity) {
+        return None;
+    }
+    let (level, rest) = match (minor?, setup.refuses_count.as_ref().ok()?) {
+        (..36, true) => (Level::Ok, "refuses a count of shares that the scheduler would mishandle"),
+        (..35, false) => (Level::Fail, "is not in force, so a tenant can crash the scheduler"),
+        (35, false) => (Level::Warn, "is not in force, so a count of shares can get one GPU twice"),
+        (36.., true) => (Level::Warn, "is that of an older Kubernetes, and refuses too much"),
+        (36.., false) => return None,
+    };
+    let finding = level.of("admission", format!("{COUNT_POLICY} {rest}."));
+    Some(if level == Level::Ok { finding } else { finding.fix(RENDER_AGAIN) })
 }
 
 pub fn check_validation(setup: &Setup) -> Vec<Finding> {

@@ -6,14 +6,14 @@ use super::setup::Setup;
 use super::unseen::unseen;
 use super::{admission, gates, version};
 use crate::finding::{Finding, Level};
-use crate::gpus::{ClusterGpus, PublishedGpu};
+use crate::gpus::ClusterGpus;
 
 /// From this minor version the gates that sharing needs are on by default.
 const GATES_ON_FROM: u32 = 36;
 
 pub fn check(server_version: &str, setup: &Setup, cluster_gpus: &ClusterGpus) -> Vec<Finding> {
     let gpus = cluster_gpus.gpus.as_deref().unwrap_or_default();
-    let mut findings = vec![version::check(server_version, has_node_that_shares_among_several(gpus))];
+    let mut findings = vec![version::check(server_version)];
     if setup.class_names.as_ref().is_err_and(|refusal| refusal.is_not_found()) {
         let fix = "Use Kubernetes 1.34 or later, and do not switch that API off with --runtime-config.";
         findings.push(Level::Fail.of("api", "The cluster does not serve resource.k8s.io/v1.").fix(fix));
@@ -27,14 +27,9 @@ pub fn check(server_version: &str, setup: &Setup, cluster_gpus: &ClusterGpus) ->
     findings.push(admission::check_reserving(setup));
     if setup.is_installed() != Some(false) {
         findings.extend(admission::check_validation(setup));
+        findings.extend(admission::check_counting(setup, version::minor(server_version)));
     }
     findings
-}
-
-/// `gpus` are in the order of their nodes.
-fn has_node_that_shares_among_several(gpus: &[PublishedGpu]) -> bool {
-    let mut nodes = gpus.chunk_by(|first, next| first.node == next.node);
-    nodes.any(|node_gpus| node_gpus.len() > 1 && node_gpus.iter().any(|gpu| gpu.is_shared))
 }
 
 fn check_installation(setup: &Setup, has_gpus: bool) -> Finding {

@@ -8,11 +8,14 @@ use vramshare_api::{DRIVER, MEMORY, Mib, TAINT};
 use crate::cluster::{Answer, Cluster, DRA};
 
 const ADMISSION: &str = "/apis/admissionregistration.k8s.io";
+pub const COUNT_POLICY: &str = "vramshare-count";
 
 pub struct Setup {
     pub class_names: Answer<Vec<String>>,
     pub slice_trial: Answer<SliceTrial>,
     pub claim_trial: Answer<ClaimTrial>,
+    /// Whether admission refuses a `count` of shares.
+    pub refuses_count: Answer<bool>,
     pub validating: Answer<ValidatingNames>,
     /// The version in which MutatingAdmissionPolicy is served, if in any.
     pub mutating_version: Answer<Option<&'static str>>,
@@ -40,14 +43,15 @@ pub struct ValidatingNames {
 impl Setup {
     pub async fn load(cluster: &Cluster) -> Self {
         let classes_path = format!("{DRA}/deviceclasses");
-        let (class_names, slice_trial, claim_trial, validating, mutating_version) = tokio::join!(
+        let (class_names, slice_trial, claim_trial, refuses_count, validating, mutating_version) = tokio::join!(
             cluster.names(&classes_path, ""),
             try_slice(cluster),
             try_claim(cluster),
+            try_count(cluster),
             validating_names(cluster),
             mutating_version(cluster),
         );
-        Self { class_names, slice_trial, claim_trial, validating, mutating_version }
+        Self { class_names, slice_trial, claim_trial, refuses_count, validating, mutating_version }
     }
 
     /// `None` if it cannot be seen.
@@ -85,6 +89,17 @@ async fn try_claim(cluster: &Cluster) -> Answer<ClaimTrial> {
     }}});
     let stored = cluster.dry_run(&cluster.namespaced(DRA, "resourceclaims"), &claim).await?;
     Ok(ClaimTrial { keeps_capacity: has_capacity(&stored, "capacity"), adds_capacity: has_capacity(&stored, "limit") })
+}
+
+async fn try_count(cluster: &Cluster) -> Answer<bool> {
+    let exactly = json!({"deviceClassName": DRIVER, "count": 2, "capacity": {"requests": {MEMORY: "1Gi"}}});
+    let claim = json!({"metadata": {"generateName": "vramshare-doctor-"},
+        "spec": {"devices": {"requests": [{"name": "gpu", "exactly": exactly}]}}});
+    match cluster.dry_run(&cluster.namespaced(DRA, "resourceclaims"), &claim).await {
+        Ok(_) => Ok(false),
+        Err(refusal) if refusal.message.contains(COUNT_POLICY) => Ok(true),
+        Err(refusal) => Err(refusal),
+    }
 }
 
 fn has_capacity(claim: &Value, request_name: &str) -> bool {

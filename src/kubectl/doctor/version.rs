@@ -16,14 +16,13 @@ pub fn minor(version: &str) -> Option<u32> {
     numbers(version).map(|(_, minor)| minor)
 }
 
-pub fn check(version: &str, has_several_shared: bool) -> Finding {
+pub fn check(version: &str) -> Finding {
     let say = |level: Level, rest| level.of("version", format!("Kubernetes {version}{rest}."));
     match minor(version) {
         None => say(Level::Unknown, " is not a version that can be read").fix(UPGRADE),
         Some(..34) => say(Level::Fail, " cannot share GPUs").fix(UPGRADE),
         Some(34) => {
-            let level = if has_several_shared { Level::Fail } else { Level::Warn };
-            say(level, " has a scheduler that is unfit for nodes with several shareable GPUs").fix(UPGRADE)
+            say(Level::Fail, " has a scheduler that mishandles several shared GPUs, and can crash on them").fix(UPGRADE)
         }
         Some(_) => say(Level::Ok, ""),
     }
@@ -35,14 +34,14 @@ mod tests {
 
     #[test]
     fn versions_are_judged_by_what_their_scheduler_can_do() {
-        for (version, has_several, level) in [
-            ("v1.33.9", false, Level::Fail),
-            ("v1.34.3", false, Level::Warn),
-            ("v1.34.3-gke.100", true, Level::Fail),
-            ("v1.36.0+k3s1", true, Level::Ok),
-            ("custom", false, Level::Unknown),
+        for (version, level) in [
+            ("v1.33.9", Level::Fail),
+            ("v1.34.3-gke.100", Level::Fail),
+            ("v1.35.0", Level::Ok),
+            ("v1.36.0+k3s1", Level::Ok),
+            ("custom", Level::Unknown),
         ] {
-            assert_eq!(check(version, has_several).level, level, "{version}");
+            assert_eq!(check(version).level, level, "{version}");
         }
     }
 }

@@ -83,7 +83,9 @@ impl Want {
             return fail("every GPU is offered only whole.".into(), &fix);
         };
         if memory > largest {
-            let fix = format!("Ask for at most {largest} on each GPU, and raise count to get several.");
+            let fix = format!(
+                "Ask for at most {largest} on each GPU. For several GPUs, see `kubectl vram template --count`."
+            );
             return fail(format!("the largest GPU has {largest}."), &fix);
         }
         None

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use k8s_openapi::api::resource::v1::{DeviceClaim, DeviceClass};
 use kube::ResourceExt;
 use vramshare_api::claim::{self, Request};
-use vramshare_api::{DRIVER, Mib};
+use vramshare_api::{DRIVER, MIG_CLASS, Mib};
 
 use super::facts::PodFacts;
 use super::fit::{TOPIC, Want};
@@ -15,7 +15,6 @@ use crate::finding::{Finding, Level};
 use crate::gpus::{ClusterGpus, PublishedGpu};
 
 pub const EXTENDED_RESOURCE: &str = "nvidia.com/gpu";
-const MIG_CLASS: &str = "mig.vramshare.io";
 
 /// What the pod's claims could be given.
 pub struct Supply {

@@ -61,3 +61,8 @@ optional.ofNonZeroValue({{ include "vramshare.cel.devices" . }}.?requests.orValu
 {{- define "vramshare.cel.winner" -}}
 variables.amounts[?variables.configs.map(c, !has(c.requests) || {{ . }}.name in c.requests || {{ . }}.parent in c.requests).lastIndexOf(true)].orValue({})
 {{- end }}
+
+{{/* The names of the requests whose capacity.requests.memory was added by admission. */}}
+{{- define "vramshare.cel.reservedFor" -}}
+object.metadata.?annotations[?'vramshare.io/reserved-for'].optMap(names, string(names).split(',')).orValue([])
+{{- end }}

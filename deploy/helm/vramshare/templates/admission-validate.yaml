@@ -1,19 +1,19 @@
-{{- /* Why a value is no amount, and the likely fix. */}}
+{{- /* Why a value is no amount, and the likely fix. A guess is shown only if it is an amount itself. */}}
 {{- define "vramshare.cel.whyNoAmount" -}}
 ['%s'.format([{{ . }}])].map(text, size(text) > 64
   ? 'a quantity of ' + string(size(text)) + ' characters is too long; give an amount such as 8Gi'
-  : strings.quote(text) + (
-    !{{ include "vramshare.cel.isQuantity" "text" }} ? ' is not a Kubernetes quantity; ' + (
-      text.matches('^(?i) *([0-9]+[.]?[0-9]*|[.][0-9]+) *[KMGT]i?B? *$')
-      ? 'did you mean ' + text.find('[0-9.]+') + text.upperAscii().find('[KMGT]') + 'i?' : 'give an amount such as 8Gi')
-    : quantity(text).isLessThan(quantity('0')) ? ' is negative; give an amount such as 8Gi'
-    : quantity(text).isGreaterThan(quantity('1Pi')) ? ' is above 1Pi; give an amount such as 8Gi'
-    : ' is below 1Mi; ' + (
-      !quantity(text).isGreaterThan(quantity('0')) ? 'give an amount such as 8Gi'
-      : text.matches('^[0-9.]+$') ? 'a bare number counts bytes: did you mean ' + text + 'Mi?'
-      : text.matches('^[0-9.]+m$') ? 'm means thousandths of a byte: did you mean ' + text.replace('m', 'Mi?')
-      : text.matches('^[0-9]+k$') ? 'that is ' + text.replace('k', '000') + ' bytes: did you mean ' + text.replace('k', '000Mi?')
-      : 'give an amount such as 8Gi')))[0]
+  : [!{{ include "vramshare.cel.isQuantity" "text" }} ? [' is not a Kubernetes quantity; ', '',
+      text.matches('^(?i) *([0-9]+[.]?[0-9]*|[.][0-9]+) *[KMGT]i?B? *$') ? text.find('[0-9.]+') + text.upperAscii().find('[KMGT]') + 'i' : '']
+    : quantity(text).isLessThan(quantity('0')) ? [' is negative; ', '', '']
+    : quantity(text).isGreaterThan(quantity('1Pi')) ? [' is above 1Pi; ', '', '']
+    : [' is below 1Mi; '] + (
+      text.matches('^[0-9.]+$') ? ['a bare number counts bytes: ', text + 'Mi']
+      : text.matches('^[0-9.]+m$') ? ['m means thousandths of a byte: ', text.replace('m', 'Mi')]
+      : text.matches('^[0-9]+k$') ? ['that is ' + text.replace('k', '000') + ' bytes: ', text.replace('k', '000Mi')]
+      : ['', ''])
+  ].map(why, strings.quote(text) + why[0] + [why[2]].map(guess,
+    {{- include "vramshare.cel.mib" "guess" | nindent 4 }} > 0
+      ? why[1] + 'did you mean ' + guess + '?' : 'give an amount such as 8Gi')[0])[0])[0]
 {{- end }}
 
 {{- define "vramshare.cel.showMib" -}}
@@ -59,6 +59,8 @@ spec:
         : p.exists(field, !(field in variables.fields))
           ? 'unknown field ' + strings.quote(p.filter(field, !(field in variables.fields))[0])
             + '; GpuMemory has request, limit and consumers'
+        : size(p) == 2
+          ? 'they give nothing; set limit to an amount such as 8Gi, or remove them to take a whole GPU'
         : has(p.consumers) && !('%s'.format([p.consumers]).matches('^[1-9][0-9]*$') && type(p.consumers) != string && p.consumers <= 256)
           ? 'consumers is ' + (type(p.consumers) == string ? strings.quote(p.consumers) : '%s'.format([p.consumers]))
             + '; give a whole number from 1 to 256, without quotes'
@@ -80,6 +82,8 @@ spec:
         'GpuMemory parameters are addressed to driver ' + strings.quote(c.opaque.driver) + '; it must be gpu.vramshare.io')
   - name: winners
     expression: variables.ours.map(r, {{ include "vramshare.cel.winner" "r" }})
+  - name: reservedFor
+    expression: {{ include "vramshare.cel.reservedFor" . }}
   - name: requestFaults
     expression: >-
       variables.ours.transformList(i, r, [r.spec.?capacity.?requests.orValue({})].map(capacity,
@@ -93,6 +97,9 @@ spec:
         : [{{ include "vramshare.cel.mib" "capacity.memory" | indent 10 | trim }}].map(memory,
           memory == 0 ? 'capacity.requests.memory: ' +
             {{- include "vramshare.cel.whyNoAmount" "capacity.memory" | nindent 12 }}
+          : variables.winners[i].?request.or(variables.winners[i].?limit).orValue(memory) != memory && r.name in variables.reservedFor
+            ? 'capacity.requests.memory ' + {{ include "vramshare.cel.showMib" "memory" }}
+              + ' was reserved for the claim that this one is a copy of; remove it, and the annotation vramshare.io/reserved-for'
           : variables.winners[i].?request.orValue(memory) != memory
             ? 'request ' + {{ include "vramshare.cel.showMib" "variables.winners[i].request" }}
               + ' disagrees with capacity.requests.memory ' + {{ include "vramshare.cel.showMib" "memory" }}

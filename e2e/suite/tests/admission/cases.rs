@@ -2,11 +2,10 @@
 
 use e2e::manifest::{config, devices, request};
 use serde_json::{Value, json};
-use vramshare_api::DRIVER;
+use vramshare_api::{DRIVER, MIG_CLASS};
 
 use crate::EXTRA_CLASS;
 
-pub const MIG_CLASS: &str = "mig.vramshare.io";
 const OTHER: &str = "nic.example.com";
 
 /// A claim's devices, and what each request then reserves.
@@ -66,6 +65,9 @@ pub fn wrong_parameters() -> Vec<(Value, &'static str)> {
         (json!({"limit": "3000m"}), "m means thousandths of a byte: did you mean 3000Mi?"),
         (json!({"limit": 0}), r#"limit: "0" is below 1Mi; give an amount such as 8Gi"#),
         (json!({"limit": 1.5}), "did you mean 1.5Mi?"),
+        (json!({"limit": 0.5}), r#"limit: "0.5" is below 1Mi; give an amount such as 8Gi"#),
+        (json!({"limit": "512KB"}), "quantity; give an amount such as 8Gi"),
+        (json!({}), "they give nothing; set limit to an amount such as 8Gi, or remove them"),
         (json!({"limit": "1048575"}), "is below 1Mi"),
         (json!({"limit": "-1Gi"}), r#""-1Gi" is negative"#),
         (json!({"limit": "16Ei"}), r#""16Ei" is above 1Pi"#),

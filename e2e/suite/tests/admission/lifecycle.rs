@@ -1,13 +1,14 @@
 //! What happens to objects after their first `kubectl apply`.
 
 use std::fs;
+use std::path::PathBuf;
 
 use e2e::manifest::{self, CLAIMS, PODS, config, devices};
-use e2e::{Node, assert_contains, eventually};
+use e2e::{Node, Outcome, assert_contains, eventually, programs};
 use serde_json::{Value, json};
 use vramshare_api::DRIVER;
 
-use crate::{CLASSES, TEMPLATES, class, reservations, template};
+use crate::{CLASSES, TEMPLATES, class, dry_run, reservations, template};
 
 /// Sound and unsound, from before the policies, with the collection of each.
 fn old_objects() -> Vec<(&'static str, Value)> {
@@ -48,35 +49,106 @@ pub fn old_objects_can_be_updated_and_deleted(node: &Node) {
     }
 }
 
-pub fn manifests_can_be_applied_again(node: &Node) {
-    let chart = tempfile::tempdir().unwrap();
-    fs::create_dir(chart.path().join("templates")).unwrap();
-    fs::write(chart.path().join("Chart.yaml"), "{apiVersion: v2, name: app, version: 1.0.0}").unwrap();
-    let file = chart.path().join("templates/objects.yaml");
+/// A claim and a template of one name, and a command that applies them.
+struct Manifest {
+    name: String,
+    file: PathBuf,
+    command: String,
+}
 
-    for (name, command) in [
-        ("client", format!("kubectl apply -f {}", file.display())),
-        ("server", format!("kubectl apply --server-side -f {}", file.display())),
-        ("helm", format!("helm upgrade --install server {}", chart.path().display())),
-        ("helm-client", format!("helm upgrade --install client --server-side=false {}", chart.path().display())),
-    ] {
-        let apply = |limit: &str, version: &str| {
-            let requests = json!([manifest::request("a"), {"name": "b", "firstAvailable": [{"name": "c", "deviceClassName": DRIVER}]}]);
-            let devices = json!({"requests": requests, "config": [config(json!({"limit": limit}), &[])]});
-            let objects = [manifest::claim(name, devices.clone()), template(name, devices)].map(|mut object| {
+impl Manifest {
+    /// One for each way of applying.
+    fn all(node: &Node, prefix: &str) -> [Self; 4] {
+        let chart = node.state().join("app");
+        fs::create_dir_all(chart.join("templates")).unwrap();
+        fs::write(chart.join("Chart.yaml"), "{apiVersion: v2, name: app, version: 1.0.0}").unwrap();
+        let file = chart.join("templates/objects.yaml");
+        [
+            ("client", format!("kubectl apply -f {}", file.display())),
+            ("server", format!("kubectl apply --server-side -f {}", file.display())),
+            ("helm", format!("helm upgrade --install {prefix}-server {}", chart.display())),
+            ("helm-client", format!("helm upgrade --install {prefix}-client --server-side=false {}", chart.display())),
+        ]
+        .map(|(way, command)| Self { name: format!("{prefix}-{way}"), file: file.clone(), command })
+    }
+
+    fn apply(&self, node: &Node, limit: &str, version: &str) -> Outcome {
+        let alternatives = json!({"name": "b", "firstAvailable": [{"name": "c", "deviceClassName": DRIVER}]});
+        let devices = json!({"requests": [manifest::request("a"), alternatives], "config": [config(json!({"limit": limit}), &[])]});
+        let objects =
+            [manifest::claim(&self.name, devices.clone()), template(&self.name, devices)].map(|mut object| {
                 object["metadata"]["labels"] = json!({"version": version});
-                object.to_string()
+                format!("# An object\n{object}\n")
             });
-            fs::write(&file, objects.map(|object| format!("# An object\n{object}\n")).join("---\n")).unwrap();
-            node.try_sh(&command, "")
-        };
-        for version in ["1", "1", "2"] {
-            apply("16G", version).success();
+        fs::write(&self.file, objects.join("---\n")).unwrap();
+        node.try_sh(&self.command, "")
+    }
+
+    #[track_caller]
+    fn assert_applies_again(&self, node: &Node, reserved_in_template: &str) {
+        for version in ["1", "2"] {
+            self.apply(node, "16G", version).success();
         }
-        let claim = node.get(&format!("{CLAIMS}/{name}"));
-        assert_eq!(claim["metadata"]["labels"]["version"], "2");
+        let [claim, template] = [CLAIMS, TEMPLATES].map(|collection| node.get(&format!("{collection}/{}", self.name)));
+        assert_eq!([&claim["metadata"]["labels"]["version"], &template["metadata"]["labels"]["version"]], ["2"; 2]);
         assert_eq!(reservations(&claim["spec"]["devices"]), "15259Mi 15259Mi");
-        assert_contains(&apply("8Gi", "2").failure(), "immutable");
+        assert_eq!(reservations(&template["spec"]["spec"]["devices"]), reserved_in_template);
+        assert_contains(&self.apply(node, "8Gi", "2").failure(), "immutable");
+    }
+}
+
+/// Stores manifests under the mutating policy of the last release, which reserved in templates too.
+pub fn apply_manifests_as_released(node: &Node) {
+    let chart = programs().join("released/source/deploy/helm/vramshare");
+    assert!(chart.exists(), "the release is not built; run `e2e/build released`");
+    let served = "--api-versions=admissionregistration.k8s.io/v1beta1/MutatingAdmissionPolicy";
+    let policy = format!("helm template {} {served} -s templates/admission-reserve.yaml", chart.display());
+    node.sh(&format!("{policy} | kubectl create -f -"));
+    eventually("templates get a reservation", || reserves_in_templates(node));
+    for manifest in Manifest::all(node, "released") {
+        manifest.apply(node, "16G", "1").success();
+    }
+    node.sh(&format!("{policy} | kubectl delete -f -"));
+    eventually("templates get no reservation", || !reserves_in_templates(node));
+}
+
+fn reserves_in_templates(node: &Node) -> bool {
+    let stored = dry_run(node, TEMPLATES, &template("trial", devices(json!({"limit": "1Gi"}))));
+    stored.is_ok_and(|stored| reservations(&stored["spec"]["spec"]["devices"]) == "1Gi")
+}
+
+pub fn manifests_can_be_applied_again(node: &Node) {
+    for manifest in Manifest::all(node, "released") {
+        manifest.assert_applies_again(node, "15259Mi 15259Mi");
+    }
+    for manifest in Manifest::all(node, "new") {
+        manifest.apply(node, "16G", "1").success();
+        manifest.assert_applies_again(node, "- -");
+    }
+}
+
+pub fn a_copy_with_a_higher_limit_never_becomes_a_loan(node: &Node) {
+    let copy = |kind: &str, edit: &str| {
+        let edit = format!("s/name: original/name: copy/; /uid:\\|resourceVersion:/d; {edit}");
+        node.try_sh(&format!("kubectl get {kind} original -o yaml | sed '{edit}' | kubectl create -f -"), "")
+    };
+    let small = devices(json!({"limit": "8Gi"}));
+    node.create(TEMPLATES, &template("original", small.clone()));
+    copy("resourceclaimtemplate", "s/limit: 8Gi/limit: 36Gi/").success();
+    node.create(PODS, &pod_from("copy"));
+    node.wait_until_running("copy");
+    assert_eq!(node.limits("copy"), "36Gi/36Gi");
+    node.end("copy");
+
+    node.create(CLAIMS, &manifest::claim("original", small));
+    let refusal = copy("resourceclaim", "s/limit: 8Gi/limit: 36Gi/").failure();
+    assert_contains(&refusal, "8Gi was reserved for the claim that this one is a copy of; remove it");
+    copy("resourceclaim", "").success();
+
+    let unfinished = fs::read_to_string(e2e::repo().join("deploy/examples/quickstart.yaml")).unwrap();
+    let unfinished = unfinished.split("---").next().unwrap().replace("limit: 8Gi", "limit: ");
+    for command in ["apply", "apply --server-side", "create"] {
+        assert_contains(&node.try_sh(&format!("kubectl {command} -f -"), &unfinished).failure(), "such as 8Gi");
     }
 }
 

@@ -1,6 +1,8 @@
 //! The chart's admission policies and the CRD, on a real API server. A cluster is slow to start, so checks share one.
 
 mod cases;
+mod chart;
+mod count;
 mod lifecycle;
 mod own_node;
 mod policy;
@@ -8,7 +10,7 @@ mod quantities;
 mod table;
 
 use e2e::manifest::{self, CLAIMS};
-use e2e::{Node, Outcome, assert_contains, eventually};
+use e2e::{Node, assert_contains, eventually};
 use serde_json::{Value, json};
 
 const TEMPLATES: &str = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaimtemplates";
@@ -24,17 +26,21 @@ fn admission_and_the_node_read_claims_alike() {
     table::claims_and_templates(&node);
     table::classes(&node);
     quantities::are_read_alike(&node);
+    count::what_is_admitted_does_not_crash_the_scheduler(&node);
+    count::is_refused_where_the_scheduler_mishandles_it(&node);
 }
 
 #[test]
 fn objects_old_and_new_live_on_under_the_policies() {
     let node = Node::up_with(&["h100", "--set=admission.reserve=false,admission.validate=false"], &[]);
     lifecycle::create_old_objects(&node);
+    lifecycle::apply_manifests_as_released(&node);
     node.upgrade(&["--set=extendedResource=true"]);
     wait_for_validation(&node);
     wait_for_reservation(&node);
     lifecycle::old_objects_can_be_updated_and_deleted(&node);
     lifecycle::manifests_can_be_applied_again(&node);
+    lifecycle::a_copy_with_a_higher_limit_never_becomes_a_loan(&node);
     lifecycle::claims_made_by_kubernetes_pass(&node);
 }
 
@@ -50,45 +56,10 @@ fn the_chart_guards_a_cluster_that_cannot_mutate() {
     own_node::the_daemon_writes_only_for_its_node(&node, "whole");
     policy::mistakes_are_refused(&node);
     policy::what_is_stored_can_be_read(&node);
+    node.end("whole");
+    policy::the_chart_survives_the_kill_switch(&node);
+    policy::an_equal_slice_is_not_written_again(&node);
     policy::off_needs_no_quotes(&node);
-}
-
-#[test]
-fn the_mutating_policy_takes_the_newest_version_served() {
-    let rendered = |served: &[&str]| {
-        let flag = |version| format!("--api-versions=admissionregistration.k8s.io/{version}/MutatingAdmissionPolicy");
-        let text = helm_template(served.iter().map(flag)).success();
-        let objects: Vec<Value> = serde_saphyr::from_multiple(&text).unwrap();
-        let ours = objects.iter().filter(|object| object["metadata"]["name"] == "vramshare-reserve");
-        Vec::from_iter(ours.map(|object| object["apiVersion"].as_str().unwrap().to_owned()))
-    };
-    assert_eq!(rendered(&[]), [""; 0]);
-    assert_eq!(rendered(&["v1beta1"]), ["admissionregistration.k8s.io/v1beta1"; 2]);
-    assert_eq!(rendered(&["v1", "v1beta1"]), ["admissionregistration.k8s.io/v1"; 2]);
-}
-
-#[test]
-fn only_gke_gets_a_quota_for_the_priority_class() {
-    let has_quota = |version| helm_template([format!("--kube-version={version}")]).success().contains("ResourceQuota");
-    assert_eq!(["v1.36.1-gke.1200", "v1.36.1"].map(has_quota), [true, false]);
-}
-
-#[test]
-fn a_typo_in_the_values_is_refused() {
-    for (setting, part) in [
-        ("admission.reserv=false", "reserv"),
-        ("policy.maxShares=3", "maxShares"),
-        ("policy.enforcement=off", "enforcement"),
-        ("driverroot=/", "driverroot"),
-    ] {
-        assert_contains(&helm_template([format!("--set={setting}")]).failure(), part);
-    }
-}
-
-fn helm_template(arguments: impl IntoIterator<Item = String>) -> Outcome {
-    let mut command = std::process::Command::new(e2e::repo().join("e2e/with-tools"));
-    command.args(["helm", "template", "deploy/helm/vramshare", "--kube-version=1.34.0"]).args(arguments);
-    Outcome::of(command.current_dir(e2e::repo()), "")
 }
 
 fn dry_run(node: &Node, collection: &str, object: &Value) -> Result<Value, String> {

@@ -46,6 +46,7 @@ pub fn the_daemon_writes_only_for_its_node(node: &Node, claim: &str) {
     patch(claim, report(claim)).unwrap();
     assert_contains(&patch("remote", report("remote")).unwrap_err(), "its own node's GPUs");
     assert_contains(&patch("remote", json!({"allocation": null})).unwrap_err(), "its own node's GPUs");
+    node.call("DELETE", &path, &Value::Null).unwrap();
 }
 
 /// With a token bound to the daemon's pod, which is what names the node.

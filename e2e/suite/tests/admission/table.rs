@@ -3,21 +3,22 @@
 use e2e::manifest::{self, CLAIMS, config};
 use e2e::{Node, assert_contains};
 use serde_json::{Value, from_value, json};
-use vramshare_api::DRIVER;
 use vramshare_api::claim::{self, Request};
+use vramshare_api::{DRIVER, MIG_CLASS};
 
-use crate::cases::{self, MIG_CLASS};
+use crate::cases;
 use crate::{CLASSES, EXTRA_CLASS, TEMPLATES, class, dry_run, reservations, template};
 
 pub fn claims_and_templates(node: &Node) {
     for (devices, reserved) in cases::accepted() {
         assert_eq!(validate(&devices), Ok(()), "{devices}");
-        for stored in admit(node, &devices) {
-            let stored = stored.unwrap_or_else(|refusal| panic!("{refusal}: {devices}"));
-            assert_eq!(reservations(&stored), reserved, "{devices}");
-            assert_eq!(validate(&stored), Ok(()), "{stored}");
-            assert_reserves_what_the_node_expects(&devices, &stored);
-        }
+        let [claim, template] =
+            admit(node, &devices).map(|it| it.unwrap_or_else(|refusal| panic!("{refusal}: {devices}")));
+        assert_eq!(reservations(&claim), reserved, "{devices}");
+        assert_eq!(validate(&claim), Ok(()), "{claim}");
+        assert_reserves_what_the_node_expects(&devices, &claim);
+        let has_capacities = |devices| Vec::from_iter(reservations(devices).split(' ').map(|amount| amount != "-"));
+        assert_eq!(has_capacities(&template), has_capacities(&devices), "the template was changed");
     }
     for (devices, message) in cases::refused() {
         for outcome in admit(node, &devices).into_iter().chain([validate(&devices).map(|()| devices.clone())]) {

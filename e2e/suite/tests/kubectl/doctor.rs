@@ -3,13 +3,13 @@
 use e2e::{Node, Outcome};
 use serde_json::json;
 
-use crate::{explain, says};
+use crate::{assert_only_the_version_fails, explain, says};
 
 #[test]
 fn the_doctor_follows_an_installation() {
     let node = Node::up_with(&["h100-r580"], &[("VRAMSHARE_CHART", "none")]);
-    let before = ["warn version", "is on in the API server", "not installed", "unknown runtime", "unknown driver"];
-    says(&node, "doctor", &before).success();
+    let before = ["fail version", "is on in the API server", "not installed", "unknown runtime", "unknown driver"];
+    assert_only_the_version_fails(says(&node, "doctor", &before));
 
     let install = |arguments: &[&str]| {
         Outcome::of(node.cluster("install").env_remove("VRAMSHARE_CHART").args(arguments), "").success();
@@ -29,6 +29,7 @@ fn the_doctor_follows_an_installation() {
         "ok admission vramshare-reserve",
         "ok admission vramshare-own-node",
         "ok admission vramshare-validate",
+        "ok admission vramshare-count",
         "ok runtime",
         "ok cgroups",
         "ok daemon",
@@ -36,7 +37,7 @@ fn the_doctor_follows_an_installation() {
         "shared in interposer mode",
         "ok plugins",
     ];
-    assert!(!says(&node, "doctor", &after).success().contains("cannot be seen"));
+    assert!(!assert_only_the_version_fails(says(&node, "doctor", &after)).contains("cannot be seen"));
     explain::a_pod_stopped_by_the_watchdog(&node);
     finds_other_plugins(&node);
 
@@ -45,6 +46,9 @@ fn the_doctor_follows_an_installation() {
     node.submit("late", json!({"limit": "1Gi"}));
     says(&node, "explain late", &["every GPU is tainted"]);
     says(&node, "top", &["! takes no new claims"]);
+
+    node.sh("kubectl delete validatingadmissionpolicybinding vramshare-count");
+    says(&node, "doctor", &["fail admission vramshare-count is not in force, so a tenant can crash the scheduler"]);
 }
 
 fn finds_other_plugins(node: &Node) {
@@ -57,7 +61,7 @@ fn finds_other_plugins(node: &Node) {
     publish(&node.gpu(0));
     says(node, "doctor", &["the same GPUs are handed out by DRA driver gpu.nvidia.com"]).failure();
     publish("GPU-that-vramshare-does-not-publish");
-    says(node, "doctor", &["ok plugins"]).success();
+    assert_only_the_version_fails(says(node, "doctor", &["ok plugins"]));
 
     let advertised = json!({"nvidia.com/gpu": "1"});
     let status = json!({"status": {"capacity": advertised, "allocatable": advertised}});

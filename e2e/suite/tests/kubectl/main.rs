@@ -51,3 +51,12 @@ fn says(node: &Node, arguments: &str, parts: &[&str]) -> Outcome {
     assert!(arguments.contains("-o wide") || outcome.text.lines().all(|line| line.chars().count() <= 100));
     outcome
 }
+
+/// `doctor` fails on the test cluster's Kubernetes 1.34, however sound the rest is.
+#[track_caller]
+fn assert_only_the_version_fails(outcome: Outcome) -> String {
+    let text = outcome.failure();
+    let topics = text.lines().filter_map(|line| line.strip_prefix("fail")?.split_whitespace().next());
+    assert_eq!(Vec::from_iter(topics), ["version"], "{text}");
+    text
+}

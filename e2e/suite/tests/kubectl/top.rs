@@ -4,7 +4,7 @@ use e2e::manifest::{self, CLAIMS, PODS};
 use e2e::{Node, assert_contains, eventually, fleet};
 use serde_json::{Value, json};
 
-use crate::{json, says, try_vram, vram};
+use crate::{assert_only_the_version_fails, json, says, try_vram, vram};
 
 /// They reserve 58Gi of 80Gi. The user `tenant` may read only the namespace `team`.
 pub fn start_pods(node: &Node) {
@@ -60,7 +60,7 @@ pub fn shows_a_tenant_its_own(node: &Node) {
         "error: you may not list ResourceClaims in namespace default\n"
     );
     let unseen = ["gates", "install", "admission", "nodes", "gpus", "daemon"].map(|topic| format!("unknown {topic}"));
-    says(node, "doctor -n team --as tenant", &unseen.each_ref().map(String::as_str)).success();
+    assert_only_the_version_fails(says(node, "doctor -n team --as tenant", &unseen.each_ref().map(String::as_str)));
 }
 
 pub fn survives_a_malformed_claim(node: &Node) {
