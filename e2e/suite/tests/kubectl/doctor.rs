@@ -8,7 +8,7 @@ use crate::{assert_only_the_version_fails, explain, says};
 #[test]
 fn the_doctor_follows_an_installation() {
     let node = Node::up_with(&["h100-r580"], &[("VRAMSHARE_CHART", "none")]);
-    let before = ["fail version", "is on in the API server", "not installed", "unknown runtime", "unknown driver"];
+    let before = ["fail version", "is on in the API server", "not installed", "ok runtime", "unknown driver"];
     assert_only_the_version_fails(says(&node, "doctor", &before));
 
     let install = |arguments: &[&str]| {
