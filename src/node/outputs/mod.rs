@@ -8,4 +8,5 @@ pub mod node_files;
 pub mod publish;
 mod slice;
 pub mod status;
+mod stored_claim;
 pub mod usage;

@@ -4,10 +4,13 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use anyhow::Result;
+use http::Request;
+use http::header::{ACCEPT, CONTENT_TYPE};
 use k8s_openapi::api::resource::v1::ResourceClaim;
-use kube::api::{Patch, PatchParams};
-use kube::{Api, Client};
-use serde_json::{Value, json};
+use kube::client::Body;
+use kube::core::Status;
+use kube::{Client, Resource};
+use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use vramshare_api::{DRIVER, device_name};
@@ -15,6 +18,7 @@ use vramshare_core::claims::Claims;
 use vramshare_core::prepared::PreparedClaim;
 
 use super::cdi_specs;
+use super::stored_claim::{self, Entry, RawExtension};
 use crate::client::{WriteOutcome, retry_pause, write_api};
 use crate::inputs::snapshot::{Inputs, Snapshot};
 
@@ -32,7 +36,7 @@ pub struct StatusWriter {
 
 /// What became of the last write for a claim.
 enum LastWrite {
-    Reported(Value),
+    Reported(Vec<Entry>),
     /// A refusal is not final: a right may be granted later, and a conflict may pass.
     Refused {
         times: u32,
@@ -71,7 +75,7 @@ impl StatusWriter {
                 Some(LastWrite::Refused { times, .. }) => *times,
                 _ => 0,
             };
-            let last_write = match self.write(&claim, &devices).await {
+            let last_write = match write_api(self.write(&claim, &devices)).await {
                 WriteOutcome::Unavailable => return Some(Instant::now() + retry_pause() * 5),
                 WriteOutcome::Refused(refusal) if !refusal.is_not_found() => {
                     tracing::warn!(claim = claim.full_name(), "cannot write the claim's status: {}", refusal.message);
@@ -90,29 +94,42 @@ impl StatusWriter {
     }
 
     /// `None` while one of its GPUs is unknown.
-    fn devices(&self, claim: &PreparedClaim, snapshot: &Snapshot) -> Option<Value> {
+    fn devices(&self, claim: &PreparedClaim, snapshot: &Snapshot) -> Option<Vec<Entry>> {
         // The API allows one entry for a device and share, and admin access can repeat a device.
         let mut entries = BTreeMap::new();
         for device in &claim.devices {
             let data = cdi_specs::applied(device, snapshot.inventory.gpu(&device.gpu)?, &snapshot.policy);
-            let name = device_name(&device.gpu);
-            let mut entry = json!({"driver": DRIVER, "pool": self.node_name, "device": name, "data": data});
-            if let Some(share) = &device.share_id {
-                entry["shareID"] = json!(share);
-            }
+            let entry = Entry {
+                driver: DRIVER.into(),
+                pool: self.node_name.clone(),
+                device: device_name(&device.gpu),
+                share_id: device.share_id.clone(),
+                data: Some(RawExtension { json: json!(data).to_string().into() }),
+            };
             entries.insert((&device.gpu, &device.share_id), entry);
         }
         Some(entries.into_values().collect())
     }
 
-    async fn write(&self, claim: &PreparedClaim, devices: &Value) -> WriteOutcome {
-        let patch = Patch::Apply(json!({
-            "apiVersion": "resource.k8s.io/v1",
-            "kind": "ResourceClaim",
-            "metadata": {"uid": claim.uid},
-            "status": {"devices": devices},
-        }));
-        let api = Api::<ResourceClaim>::namespaced(self.client.clone(), &claim.namespace);
-        write_api(api.patch_status(&claim.name, &PatchParams::apply(DRIVER).force(), &patch)).await
+    /// The claim goes back with the version at which it was read, so the server refuses it if another writer came between.
+    async fn write(&self, claim: &PreparedClaim, entries: &[Entry]) -> kube::Result<()> {
+        let path = format!("{}/{}", ResourceClaim::url_path(&(), Some(&claim.namespace)), claim.name);
+        let request = Request::get(&path).header(ACCEPT, stored_claim::CONTENT_TYPE).body(Body::empty());
+        let response = self.client.send(request.map_err(kube::Error::HttpError)?).await?;
+        let code = response.status();
+        if !code.is_success() {
+            return Err(kube::Error::Api(
+                Status::failure(&format!("reading it: {code}"), "").with_code(code.as_u16()).boxed(),
+            ));
+        }
+        let stored = response.into_body().collect_bytes().await?;
+
+        let is_ours = |entry: &Entry| entry.driver == DRIVER && entry.pool == self.node_name;
+        let changed = stored_claim::with_entries(&stored, &claim.uid, entries, is_ours)
+            .map_err(|error| kube::Error::Api(Status::failure(&format!("reading it: {error:#}"), "").boxed()))?;
+        let Some(changed) = changed else { return Ok(()) };
+        let request = Request::put(format!("{path}/status?fieldManager={DRIVER}"));
+        let request = request.header(CONTENT_TYPE, stored_claim::CONTENT_TYPE).header(ACCEPT, "application/json");
+        self.client.request_text(request.body(changed).map_err(kube::Error::HttpError)?).await.map(drop)
     }
 }

@@ -14,8 +14,8 @@ rules:
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
 # Claims are listed only to rebuild a damaged record.
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list]}
-- {apiGroups: [resource.k8s.io], resources: [resourceclaims/status], verbs: [patch]}
-- {apiGroups: [resource.k8s.io], resources: [resourceclaims/driver], resourceNames: [gpu.vramshare.io], verbs: ["associated-node:patch"]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims/status], verbs: [patch, update]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims/driver], resourceNames: [gpu.vramshare.io], verbs: ["associated-node:patch", "associated-node:update"]}
 - {apiGroups: [vramshare.io], resources: [gpusharingpolicies], verbs: [list, watch]}
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}

@@ -201,6 +201,6 @@ fn a_refused_status_is_written_once_the_right_is_granted() {
     eventually("the write is refused", || {
         node.sh("kubectl logs -n vramshare daemonset/vramshare").contains("cannot write the claim's status")
     });
-    set_verbs("patch");
+    set_verbs("update");
     eventually("the status is there", || node.get(&format!("{CLAIMS}/pod"))["status"]["devices"].is_array());
 }
