@@ -156,7 +156,8 @@ fn parse(opaque: &OpaqueDeviceConfiguration) -> Result<GpuMemory> {
     GpuMemory::parse(&opaque.parameters.0).context("GpuMemory parameters")
 }
 
-fn applies(scope: &Option<Vec<String>>, request: &str) -> bool {
+/// Whether a config's or constraint's list of requests covers this one.
+pub fn applies(scope: &Option<Vec<String>>, request: &str) -> bool {
     let scope = scope.as_deref().unwrap_or_default();
     scope.is_empty() || scope.iter().any(|name| name == request || name == parent(request))
 }

@@ -3,6 +3,8 @@
 // What a claim is given, and what a GPU offers.
 pub mod claims;
 #[cfg(feature = "cluster")]
+pub mod distinct;
+#[cfg(feature = "cluster")]
 pub mod fit;
 pub mod gpu;
 pub mod mechanism;

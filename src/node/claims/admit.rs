@@ -5,8 +5,8 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow, ensure};
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use vramshare_core::fit::{self, Refusal};
-use vramshare_core::plan;
 use vramshare_core::prepared::PreparedClaim;
+use vramshare_core::{distinct, plan};
 use vramshare_enforce::gpu_state::GpuStateDir;
 
 use super::gc::GcRequests;
@@ -14,6 +14,7 @@ use super::node_lock::LockedNode;
 use crate::cdi::Spec;
 use crate::config::Paths;
 use crate::inputs::snapshot::Snapshot;
+use crate::outputs::slice;
 
 /// One claim's attempt to be prepared.
 pub struct Admission {
@@ -47,6 +48,9 @@ impl Admission {
                     locked.release(&self.uid, snapshot)?;
                 }
                 self.check_fit(&claim, locked, snapshot)?;
+                if let Ok(fetched) = &self.fetched {
+                    distinct::check(fetched, |gpu, name| slice::attribute(snapshot, gpu, name))?;
+                }
                 (Arc::new(claim), true)
             }
         };

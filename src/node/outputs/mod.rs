@@ -6,7 +6,7 @@ pub mod install;
 pub mod metrics;
 pub mod node_files;
 pub mod publish;
-mod slice;
+pub mod slice;
 pub mod status;
 mod stored_claim;
 pub mod usage;

@@ -6,11 +6,12 @@ use k8s_openapi::api::resource::v1::{
     CapacityRequestPolicy, CapacityRequestPolicyRange, Device, DeviceAttribute, DeviceCapacity, DeviceTaint,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use vramshare_api::{MEMORY, Mib, SHARES, TAINT, device_name};
+use vramshare_api::{DRIVER, MEMORY, Mib, SHARES, TAINT, device_name};
 use vramshare_core::gpu::Gpu;
 use vramshare_core::offer::Offer;
 
 use crate::inputs::inventory::Discovery;
+use crate::inputs::snapshot::Snapshot;
 
 const MAX_DEVICES: usize = 128;
 const MAX_DEVICES_WITH_TAINTS: usize = 64;
@@ -76,6 +77,13 @@ fn capacities(memory: Mib, offer: &Offer) -> BTreeMap<String, DeviceCapacity> {
 
 fn quantity(amount: impl ToString) -> Quantity {
     Quantity(amount.to_string())
+}
+
+/// What is published for a GPU under a name such as `gpu.vramshare.io/uuid`.
+pub fn attribute(snapshot: &Snapshot, uuid: &str, qualified_name: &str) -> Option<DeviceAttribute> {
+    let gpu = snapshot.inventory.gpu(uuid)?;
+    let name = qualified_name.strip_prefix(&format!("{DRIVER}/")).unwrap_or(qualified_name);
+    attributes(&snapshot.inventory.found, gpu, &Offer::new(gpu, &snapshot.policy, Default::default())).remove(name)
 }
 
 fn attributes(found: &Discovery, gpu: &Gpu, offer: &Offer) -> BTreeMap<String, DeviceAttribute> {

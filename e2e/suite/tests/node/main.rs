@@ -8,6 +8,7 @@ mod consumers;
 mod crashes;
 mod hook;
 mod interposer;
+mod other_clients;
 mod policy;
 mod real_libraries;
 mod restarts;
