@@ -21,7 +21,7 @@ test: lint build
 	VRAMSHARE_BUILT=1 $(TOOLS) cargo test --workspace --no-fail-fast $(AS_ROOT) -- --test-threads $(THREADS) $(TEST)
 
 lint:
-	e2e/tools lint python sysroot
+	e2e/tools lint python old-glibc
 	cargo fmt --all --check
 	cargo fmt --manifest-path e2e/cdi-check/Cargo.toml --check
 	$(TOOLS) cargo clippy --workspace --all-targets -- -D warnings

@@ -1,7 +1,7 @@
 # The node daemon's image. Build it from the repository's root, or run deploy/dist.
 ARG RUST_IMAGE=rust:1.95-slim
 # The hook runs on the host, so it is linked against the oldest glibc that hosts have, 2.28. A builder with a newer one
-# must hold that glibc too, and name it in VRAMSHARE_SYSROOT.
+# must hold that glibc too, with a libgcc_eh.a that suits it, and name it in VRAMSHARE_SYSROOT.
 ARG BUILDER_IMAGE=buildpack-deps:buster
 ARG TOOLKIT_IMAGE=nvcr.io/nvidia/k8s/container-toolkit:v1.20.0
 # It needs glibc and libgcc, since the daemon and nvidia-ctk load the host's NVML.

@@ -12,7 +12,7 @@ export VRAMSHARE_TOOLS=${VRAMSHARE_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/vramsh
 tools=$VRAMSHARE_TOOLS
 # On the test node.
 driver_root=/run/nvidia/driver
-export VRAMSHARE_SYSROOT=$tools/sysroot/x86_64-conda-linux-gnu/sysroot
+export VRAMSHARE_SYSROOT=$tools/old-glibc/x86_64-conda-linux-gnu/sysroot
 export PATH=$programs:$tools/containerd/bin:$tools/debian/bin:$tools/kubernetes/bin:$tools/crun/bin:$tools/monitoring/bin:$tools/lint/bin:$tools/python/bin:$PATH
 
 fail() {
