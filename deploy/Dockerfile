@@ -3,7 +3,8 @@ ARG RUST_IMAGE=rust:1.95-slim
 # The hook runs on the host, so it is linked against the oldest glibc that hosts have, 2.28. A builder with a newer one
 # must hold that glibc too, with a libgcc_eh.a that suits it, and name it in VRAMSHARE_SYSROOT.
 ARG BUILDER_IMAGE=buildpack-deps:buster
-ARG TOOLKIT_IMAGE=nvcr.io/nvidia/k8s/container-toolkit:v1.20.0
+# With 1.20.0, a container that has a read-only /etc/nvidia does not start.
+ARG TOOLKIT_IMAGE=nvcr.io/nvidia/k8s/container-toolkit:v1.20.2
 # It needs glibc and libgcc, since the daemon and nvidia-ctk load the host's NVML.
 ARG BASE_IMAGE=debian:13-slim
 

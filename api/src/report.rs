@@ -36,12 +36,20 @@ pub struct Problem {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum ProblemKind {
-    /// NVML is not under the driver root, or does not start.
+    /// NVML is not under the driver root.
     NoDriver,
+    /// NVML is there and does not start, as when the kernel's driver is not loaded or is of another version.
+    DriverStart,
+    /// The node is a WSL machine, whose GPUs are driven by Windows.
+    Wsl,
     /// NVML starts, but hangs or reaches no GPU.
     Gpus,
     /// nvidia-ctk or the driver spec does not give the driver's mounts.
     Toolkit,
+    /// The hooks are installed on a `noexec` mount.
+    NoExec,
+    /// For another reason, the hook does not run on the host or cannot start NVML there.
+    Hook,
     /// The node or the policies have not been read.
     Policy,
     /// The kubelet has not accepted the daemon.
@@ -57,10 +65,24 @@ pub enum ProblemKind {
     Other,
 }
 
+/// How many processes the NVIDIA driver lets compute on a GPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ComputeMode {
+    /// Any number.
+    #[default]
+    Default,
+    /// One.
+    ExclusiveProcess,
+    /// None.
+    Prohibited,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct GpuUsage {
     pub uuid: String,
+    #[serde(default)]
+    pub compute_mode: ComputeMode,
     pub mode: Mode,
     /// Why the mode is not `cgroup`.
     pub mode_reason: Option<String>,

@@ -59,7 +59,8 @@ pub fn check<'a>(
         let subject = || format!("request {:?} on {uuid}", device.request_name);
         check_alone(device, &offer).with_context(subject)?;
         let reservations = with_this_claim.entry(uuid).or_insert(by_others);
-        if let Some(obstacle) = obstacle(device, &offer, *reservations) {
+        let is_taken = || gpu.why_exclusive().filter(|_| by_others.shared > 0);
+        if let Some(obstacle) = obstacle(device, &offer, *reservations).or_else(is_taken) {
             let reason = format!("{}: it does not fit: {obstacle}; it will start when they end", subject());
             return Err(Refusal::NotYet(reason));
         }

@@ -5,6 +5,7 @@ use std::fmt;
 
 use serde::{Serialize, Serializer};
 use vramshare_api::Mib;
+use vramshare_api::report::ComputeMode;
 
 use crate::mechanism::Mechanism;
 
@@ -29,6 +30,7 @@ pub struct Gpu {
     /// The mechanisms that cannot limit it, each with the reason.
     #[serde(flatten, serialize_with = "one_field_each")]
     pub refusals: BTreeMap<Mechanism, String>,
+    pub compute_mode: ComputeMode,
     /// Whether the driver asks for a reset or a reboot.
     pub needs_recovery: Option<bool>,
     pub fault: Option<Fault>,
@@ -37,6 +39,12 @@ pub struct Gpu {
 impl Gpu {
     pub fn supports(&self, mechanism: Mechanism) -> bool {
         !self.refusals.contains_key(&mechanism)
+    }
+
+    /// Why it cannot serve two claims at once, whatever their memory.
+    pub fn why_exclusive(&self) -> Option<String> {
+        let reason = "its compute mode is EXCLUSIVE_PROCESS, which admits only one process";
+        (self.compute_mode == ComputeMode::ExclusiveProcess).then(|| reason.into())
     }
 
     /// Its own, or that of the GPU that a MIG instance is part of.
@@ -59,16 +67,19 @@ pub enum Fault {
     DriverStuck,
     /// The GPU works, but a new container would not get libraries that fit the driver.
     DriverFiles,
+    /// The GPU works, but the runtime could not run the hook that limits a new container.
+    Hook,
+    ComputeProhibited,
 }
 
 impl Fault {
     pub fn affects_running_containers(self) -> bool {
-        self != Self::DriverFiles
+        !matches!(self, Self::DriverFiles | Self::Hook | Self::ComputeProhibited)
     }
 
     /// A claim that the scheduler has placed is still prepared on a GPU that is only suspect.
     pub fn prevents_prepare(self) -> bool {
-        matches!(self, Self::Lost | Self::DriverStuck | Self::DriverFiles)
+        !matches!(self, Self::Xid(_) | Self::NeedsRecovery)
     }
 }
 
@@ -80,6 +91,8 @@ impl fmt::Display for Fault {
             Self::NeedsRecovery => write!(formatter, "the NVIDIA driver asks for a GPU reset or a reboot"),
             Self::DriverStuck => write!(formatter, "the NVIDIA driver does not answer"),
             Self::DriverFiles => write!(formatter, "the NVIDIA driver's files cannot be given to new containers"),
+            Self::Hook => write!(formatter, "the hook that limits new containers does not run on this node"),
+            Self::ComputeProhibited => write!(formatter, "its compute mode is PROHIBITED, which admits no process"),
         }
     }
 }

@@ -32,13 +32,17 @@ impl Offer {
         let size = size(gpu, policy).or(has_shares.then_some(reservations.reserved));
         let capacity = size.map(|size| capacity(size, policy, reservations));
         // A shared GPU stays shared, since the scheduler books it twice if it changes under its claims.
-        let whole_reason = if has_shares { None } else { whole_reason(&enforcement, size, policy, reservations) };
+        let whole_reason = if has_shares {
+            None
+        } else {
+            gpu.why_exclusive().or_else(|| whole_reason(&enforcement, size, policy, reservations))
+        };
         let fault = match (gpu.fault, &enforcement) {
             (Some(fault), _) => Some(fault.to_string()),
             (None, Enforcement::Impossible(_)) if has_shares => {
                 Some("it is shared, and limits can no longer be enforced".into())
             }
-            (None, _) => None,
+            (None, _) => gpu.why_exclusive().filter(|_| has_shares),
         };
         let is_named = |uuid| policy.excludes(uuid, gpu.pci_address.as_deref());
         Self {

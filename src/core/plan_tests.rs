@@ -4,6 +4,7 @@ use k8s_openapi::api::resource::v1::ResourceClaim;
 use serde_json::{Value, from_value, json};
 use vramshare_api::bounds::or_none;
 use vramshare_api::policy::GpuSharingPolicySpec as Policy;
+use vramshare_api::report::ComputeMode;
 use vramshare_api::{DRIVER, Mib};
 
 use crate::claims::Reservations;
@@ -125,4 +126,14 @@ fn only_what_may_pass_is_waited_for() {
     assert_eq!(fit(None, false, shares(1, 1)), "wait");
     assert_eq!(fit(Some("1Gi"), true, Reservations { unlimited: 1, ..shares(70, 1) }), "wait");
     assert_eq!(fit(Some("1Gi"), true, Reservations { exclusive: 1, ..Reservations::default() }), "wait");
+}
+
+#[test]
+fn a_gpu_that_admits_one_process_takes_one_claim() {
+    let gpu = Gpu { usable: Some(Mib::gib(80)), compute_mode: ComputeMode::ExclusiveProcess, ..Gpu::default() };
+    let planned = plan(&claim(Some("1Gi"), Some("1Gi"), None, None), "node", Mib(512)).unwrap();
+    let fit = |others| fit::check(&planned, &Policy::default(), |_| Ok((&gpu, others)));
+    assert!(fit(Reservations::default()).is_ok());
+    let beside_another = fit(Reservations { reserved: Mib::gib(1), shared: 1, ..Reservations::default() });
+    assert!(matches!(beside_another, Err(Refusal::NotYet(reason)) if reason.contains("EXCLUSIVE_PROCESS")));
 }

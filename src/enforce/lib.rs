@@ -5,6 +5,7 @@ pub mod container;
 pub mod driver_root;
 pub mod files;
 pub mod gpu_state;
+mod loader_cache;
 pub mod locked_gpu;
 pub mod mechanism;
 pub mod meter;

@@ -17,6 +17,7 @@ use claim::Claim;
 
 const USAGE: &str = "\
 Usage: vramshare-hook apply-cuda-memory-limits [OPTIONS] < container-state.json
+       vramshare-hook check [--driver-root DIR]
 
 Under Docker or Podman, limits come from NVIDIA_GPU_MEMORY_REQUEST and NVIDIA_GPU_MEMORY_LIMIT, in MiB:
   --gpu-id UUID        a GPU to limit; may be repeated
@@ -42,7 +43,7 @@ extern "C" fn main() -> libc::c_int {
 }
 
 fn run() -> Result<()> {
-    let mut has_command = false;
+    let (mut has_command, mut only_checks) = (false, false);
     let mut driver_root = PathBuf::from("/");
     let mut timeout = 20;
     let mut gpus = Vec::new();
@@ -51,6 +52,7 @@ fn run() -> Result<()> {
     while let Some(argument) = parser.next()? {
         match argument {
             Value(command) if command == "apply-cuda-memory-limits" => has_command = true,
+            Value(command) if command == "check" => only_checks = true,
             Long("gpu-id") => gpus.extend(parser.value()?.string()?.split(',').map(String::from)),
             Long("driver-root") => driver_root = PathBuf::from("/").join(parser.value()?),
             Long("timeout") => timeout = parser.value()?.parse::<std::num::NonZero<u32>>()?.get(),
@@ -65,6 +67,9 @@ fn run() -> Result<()> {
             Long("version") => return print(concat!("vramshare-hook ", env!("CARGO_PKG_VERSION"))),
             _ => bail!("{}; see --help", argument.unexpected()),
         }
+    }
+    if only_checks {
+        return print(&format!("{} starts", Nvml::new(&driver_root).path()?.display()));
     }
     ensure!(has_command, "the command apply-cuda-memory-limits is missing; see --help");
     ensure!(gpus.is_empty() != claim.gpus().is_empty(), "give either --gpu-id or --share; see --help");

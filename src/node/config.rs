@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use clap::Args;
 use clap::builder::BoolishValueParser;
+use rustix::fs::{StatVfsMountFlags, statvfs};
 use vramshare_api::DRIVER;
+use vramshare_enforce::driver_root::resolve;
 
 /// How long the daemon waits for any lock that another process holds.
 pub const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The kubelet, CDI and run directories must have the same paths here as on the host.
+/// The kubelet, CDI, run and hook directories must have the same paths here as on the host.
 #[derive(Args, Clone)]
 pub struct Paths {
     /// Where the NVIDIA driver is installed on the host
@@ -28,6 +30,9 @@ pub struct Paths {
     /// Where to keep state that ends with a reboot
     #[arg(long, global = true, env = "VRAMSHARE_RUN_DIR", default_value = "/run/vramshare")]
     pub run_dir: PathBuf,
+    /// Where to install the hooks [default: in the kubelet's directory or the run directory, whichever is not noexec]
+    #[arg(long, global = true, env = "VRAMSHARE_HOOK_DIR")]
+    pub hook_dir: Option<PathBuf>,
 }
 
 #[derive(Args, Clone)]
@@ -50,9 +55,19 @@ pub struct RunOptions {
 }
 
 impl Paths {
-    /// Where a host path is visible here.
+    /// Where a host path is visible here, with its links followed as they are on the host.
     pub fn mounted(&self, host_path: &Path) -> PathBuf {
-        self.host_root.join(host_path.strip_prefix("/").unwrap_or(host_path)).components().collect()
+        resolve(&self.host_root, host_path)
+    }
+
+    pub fn mounted_driver_root(&self) -> PathBuf {
+        self.mounted(&self.driver_root)
+    }
+
+    /// Whether the host forbids programs at a path, which need not exist yet.
+    pub fn is_noexec(&self, host_path: &Path) -> bool {
+        let mount = self.mounted(host_path).ancestors().find_map(|path| statvfs(path).ok());
+        mount.is_some_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOEXEC))
     }
 
     /// The reverse of [`Self::mounted`]. Other paths stay as they are.
@@ -64,9 +79,12 @@ impl Paths {
         self.kubelet_dir.join("plugins").join(DRIVER)
     }
 
-    /// Where the hooks are installed.
-    pub fn bin_dir(&self) -> PathBuf {
-        self.plugin_dir().join("bin")
+    /// Where hooks may be installed. These are ours alone, since what we do not know in them is removed.
+    pub fn bin_dirs(&self) -> Vec<PathBuf> {
+        match &self.hook_dir {
+            Some(directory) => vec![directory.join(DRIVER)],
+            None => vec![self.plugin_dir().join("bin"), self.run_dir.join("bin")],
+        }
     }
 
     pub fn lib_dir(&self) -> PathBuf {
@@ -122,6 +140,7 @@ impl Paths {
             kubelet_dir: root.join("kubelet"),
             cdi_dir: root.join("cdi"),
             run_dir: root.join("run"),
+            hook_dir: None,
         }
     }
 }

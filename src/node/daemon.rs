@@ -22,6 +22,7 @@ use crate::inputs::snapshot::Inputs;
 use crate::kubelet::dra::Plugin;
 use crate::kubelet::health::Health;
 use crate::kubelet::server::Server;
+use crate::outputs::device_nodes;
 use crate::outputs::install::Installer;
 use crate::outputs::metrics::Metrics;
 use crate::outputs::node_files::NodeFiles;
@@ -46,18 +47,26 @@ pub async fn run(paths: Paths, options: RunOptions) -> Result<()> {
     let (store, claims) = ClaimStore::new(paths.clone(), events.clone());
 
     // Inputs.
-    let sessions = Arc::new(Sessions::new(paths.mounted(&paths.driver_root)));
-    let (poller, inventory) = Poller::new(paths.clone(), &options, claims.clone(), sessions.clone());
-    tasks.spawn("GPU discovery", poller.run());
+    let installer = Installer::new(&paths)?;
+    let sessions = Arc::new(Sessions::new(paths.clone()));
     let (follower, settings) = PolicyFollower::new(&paths, &options, events.clone());
     tasks.spawn("the policy's watch", follower.run(client.clone()));
+    let (poller, inventory) = Poller::new(
+        paths.clone(),
+        &options,
+        [&installer.hook, &installer.toolkit_hook],
+        settings.clone(),
+        claims.clone(),
+        sessions.clone(),
+    );
     let inputs = Inputs { inventory, settings };
 
     // The socket comes before the files, since it is what keeps another daemon from removing them.
     let sockets = Sockets::new(&paths);
     let listener = sockets.dra.listen()?;
-    let node_lock = NodeLock::new(store, NodeFiles::new(paths.clone(), Installer::new(&paths)?), inputs.clone());
+    let node_lock = NodeLock::new(store, NodeFiles::new(paths.clone(), installer), inputs.clone());
     node_lock.run(|locked, _| locked.files.installer.install()).await?;
+    tasks.spawn("GPU discovery", poller.run());
 
     // What every daemon does.
     let fetcher = Fetcher::new(client.clone());
@@ -110,10 +119,12 @@ pub async fn run(paths: Paths, options: RunOptions) -> Result<()> {
         Handles { paths: paths.clone(), inputs: inputs.clone(), claims: claims.clone(), sessions: sessions.clone() };
     let reporters = Reporters { events: events.clone(), metrics: metrics.clone(), readings };
     let make_way = leader::make_way_if_broken(inputs.clone(), sockets.registration.clone());
+    let device_nodes = device_nodes::run(paths.clone(), inputs.inventory.clone());
     let start_leading = |tasks: &mut Tasks| {
         tasks.spawn("the check of its own health", make_way);
         tasks.spawn("the ResourceSlice's publisher", publisher.run());
         tasks.spawn("the writer of claims' status", status.run());
+        tasks.spawn("the host's device nodes", device_nodes);
         tasks.spawn("the repair of files", repairer.run());
         tasks.spawn("the clearing of inherited limits", watchdog::inherited::run(handles.clone()));
         tasks.spawn("the watchdog", watchdog::threads::run(handles, reporters));

@@ -30,7 +30,7 @@ pub fn run(paths: &Paths) -> Result<ExitCode> {
         let outcome = inspection.claim(paths, &uid);
         inspection.flag(outcome);
     }
-    let nvml = Nvml::new(&paths.mounted(&paths.driver_root));
+    let nvml = Nvml::new(&paths.mounted_driver_root());
     for directory in GpuStateDir::all(&paths.run_dir) {
         let outcome = inspection.gpu(&directory, &nvml);
         inspection.flag(outcome);

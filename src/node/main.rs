@@ -83,7 +83,7 @@ fn run(Cli { command, paths }: Cli) -> Result<ExitCode> {
         Command::Verify(options) => return Ok(vramshare_verify::run(&options)),
         Command::Library => std::io::stdout().write_all(vramshare_interposer::LIBRARY)?,
         Command::Discover => {
-            let driver = Driver::open(&paths.mounted(&paths.driver_root), Purpose::Look)?;
+            let driver = Driver::open(&paths.mounted_driver_root(), Purpose::Look)?;
             println!("{}", serde_json::to_string_pretty(&driver.discover(&[])?)?);
         }
     }

@@ -23,6 +23,7 @@ const QUERY_SW_STATE_PERSISTENCE: u32 = 0x80_0288;
 const GET_CLASSLIST_V2: u32 = 0x80_0292;
 const GET_NAME_STRING: u32 = 0x2080_0110;
 const GET_SHORT_NAME_STRING: u32 = 0x2080_0111;
+const QUERY_COMPUTE_MODE_RULES: u32 = 0x2080_0131;
 const GET_ID: u32 = 0x2080_0142;
 const GET_GID_INFO: u32 = 0x2080_014a;
 const GET_ENGINES_V2: u32 = 0x2080_0170;
@@ -153,6 +154,7 @@ fn describe_gpu(gpu: &Gpu, instance: usize, caller: Caller, command: u32, params
         QUERY_SW_STATE_PERSISTENCE => params.set(0, &[u32::from(!gpu.persistent)]),
         GET_NAME_STRING => params.set_text(4, &gpu.name),
         GET_SHORT_NAME_STRING => params.set_text(0, "GA100"),
+        QUERY_COMPUTE_MODE_RULES => params.set(0, &[gpu.compute_mode]),
         GET_ID => params.set(0, &[gpu_id(instance)]),
         GET_GID_INFO => {
             let uuid = uuid_bytes(gpu, params.u32(4));

@@ -81,6 +81,9 @@ pub struct Gpu {
     pub lost: bool,
     /// Persistence mode.
     pub persistent: bool,
+    /// `nvmlComputeMode_t`, whose numbers are also those of `NV2080_CTRL_GPU_COMPUTE_MODE_RULES_*`: 0 is the default,
+    /// 2 prohibited, and 3 exclusive to one process. It is only reported, not enforced.
+    pub compute_mode: u32,
     /// NVML's `nvmlDeviceGpuRecoveryAction_t`; 0 is none.
     pub recovery_action: u32,
     /// The UUIDs of MIG instances; `None` outside MIG mode.

@@ -100,6 +100,11 @@ pub extern "C" fn nvmlDeviceGetMinorNumber(device: Device, minor: Option<&mut c_
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetComputeMode(device: Device, mode: Option<&mut c_uint>) -> c_uint {
+    put(mode, device.describe().map(|gpu| gpu.compute_mode))
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn nvmlDeviceGetPersistenceMode(device: Device, mode: Option<&mut c_uint>) -> c_uint {
     put(mode, device.describe().map(|gpu| gpu.persistent.into()))
 }

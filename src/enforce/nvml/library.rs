@@ -10,7 +10,7 @@ use libloading::os::unix::{self, RTLD_LAZY};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::other_gpus;
-use crate::driver_root::{NVML, find_library};
+use crate::driver_root::{NVML, find_nvml};
 
 pub enum Source {
     DriverRoot {
@@ -37,11 +37,9 @@ impl Library {
         let (mut library, gpus) = match source {
             Source::BeneathPreloads => (Self::load(NVML.into(), libc::RTLD_DEEPBIND, None)?, None),
             Source::DriverRoot { root, gpus, is_copied: false } => {
-                (Self::load(find_library(root)?, 0, None)?, gpus.as_ref())
+                (Self::load(find_nvml(root)?, 0, None)?, gpus.as_ref())
             }
-            Source::DriverRoot { root, gpus, is_copied: true } => {
-                (Self::load_copy(&find_library(root)?)?, gpus.as_ref())
-            }
+            Source::DriverRoot { root, gpus, is_copied: true } => (Self::load_copy(&find_nvml(root)?)?, gpus.as_ref()),
         };
         let init: extern "C" fn() -> c_uint = library.symbol(c"nvmlInit_v2")?;
         let code = match gpus {

@@ -1,13 +1,11 @@
 //! Checks that a node's daemons are ready, and that they find the NVIDIA driver.
 
 use kube::ResourceExt;
-use vramshare_api::report::ProblemKind;
+use vramshare_api::report::{Problem, ProblemKind};
 
 use super::node::{DaemonFacts, GKE_LABEL, GpuNode};
 use crate::finding::{Finding, Level};
 
-pub const TOOLKIT_FIX: &str = "Look for nvidia-ctk's error in the daemon's log, or set the chart's driverSpec to a \
-                               current CDI spec on the nodes.";
 /// Tells the API server's own 503, for a pod that it cannot reach, from the daemon's.
 const PROXY_WORDS: &str = "trying to reach";
 
@@ -25,7 +23,10 @@ pub fn check_readiness(node: &GpuNode, is_installed: bool) -> Vec<Finding> {
     for facts in daemons {
         let Some(why) = why_not_ready(facts) else { continue };
         let namespace = facts.daemon.pod.namespace().unwrap_or_default();
-        let fix = format!("Read the Events and log of its pod in namespace {namespace}.");
+        let fix = match facts.problems().iter().find_map(|problem| fix_for(problem.kind, node)) {
+            Some(fix) => fix.into(),
+            None => format!("Read the Events and log of its pod in namespace {namespace}."),
+        };
         findings.push(Level::Fail.of("daemon", format!("not ready: {}.", why.replace('\n', "; "))).fix(fix));
     }
     if findings.is_empty() {
@@ -46,17 +47,49 @@ fn why_not_ready<'a>(facts: &'a DaemonFacts) -> Option<&'a str> {
     }
 }
 
+/// The fix for a problem that keeps a daemon from giving its GPUs to pods. Other kinds have none.
+pub fn fix_for(kind: ProblemKind, node: &GpuNode) -> Option<&'static str> {
+    Some(match kind {
+        ProblemKind::NoDriver => likely_root(node),
+        ProblemKind::DriverStart => {
+            "Make nvidia-smi work on the node: load the kernel's driver, or reboot if its package was upgraded."
+        }
+        ProblemKind::Wsl => "Use a Linux machine, and keep the daemon off this node with the chart's nodeSelector.",
+        ProblemKind::Toolkit => {
+            "Look for nvidia-ctk's error in the daemon's log, or set the chart's driverSpec to a current CDI spec on \
+             the nodes."
+        }
+        ProblemKind::NoExec => "Set the chart's hookDir to a directory on the nodes that is not mounted noexec.",
+        ProblemKind::Hook => {
+            "The host needs glibc 2.28 or newer, and a security policy that lets it run the hook and load NVML. Run \
+             that file there with the argument `check`."
+        }
+        _ => return None,
+    })
+}
+
+/// What a problem means for the driver under `root`, or for the hook.
+fn verdict(kind: ProblemKind, root: &str) -> Option<(&'static str, String)> {
+    Some(match kind {
+        ProblemKind::NoDriver => ("driver", format!("no working NVIDIA driver under {root}.")),
+        ProblemKind::DriverStart => ("driver", format!("the NVIDIA driver under {root} does not start.")),
+        ProblemKind::Wsl => ("driver", "WSL is not supported.".into()),
+        ProblemKind::Toolkit => ("driver", format!("the mounts of the NVIDIA driver under {root} are not known.")),
+        ProblemKind::NoExec => ("hook", "it is on a noexec mount, so no GPU pod can start.".into()),
+        ProblemKind::Hook => ("hook", "it does not run on the host, so no limited pod can start.".into()),
+        _ => return None,
+    })
+}
+
 /// Each pod is judged with its own driver root, since an upgrade may change it.
 pub fn check_driver(node: &GpuNode) -> Vec<Finding> {
     let mut failures = Vec::new();
     for facts in node.seen_daemons() {
         let Some(root) = facts.daemon.driver_root() else { continue };
-        if facts.problem(ProblemKind::NoDriver).is_some() {
-            let message = format!("no working NVIDIA driver under {root}.");
-            failures.push(Level::Fail.of("driver", message).fix(likely_root(node)));
-        } else if facts.problem(ProblemKind::Toolkit).is_some() {
-            let message = format!("the mounts of the NVIDIA driver under {root} are not known.");
-            failures.push(Level::Fail.of("driver", message).fix(TOOLKIT_FIX));
+        for &Problem { kind, .. } in facts.problems() {
+            if let Some(((topic, message), fix)) = verdict(kind, root).zip(fix_for(kind, node)) {
+                failures.push(Level::Fail.of(topic, message).fix(fix));
+            }
         }
     }
     if !failures.is_empty() {
@@ -116,7 +149,18 @@ mod tests {
         let object = Node::default();
         let gpu = h100("node-0", 0);
         let pod = daemon_pod("/", false);
-        let node = gpu_node(&object, &gpu, vec![troubled(&pod, ProblemKind::Toolkit, "libnvidia-ml not found")]);
-        assert_eq!(check_driver(&node)[0].fix.as_deref(), Some(TOOLKIT_FIX));
+        for (kind, part) in [
+            (ProblemKind::NoDriver, "driverRoot"),
+            (ProblemKind::DriverStart, "load the kernel's driver"),
+            (ProblemKind::Wsl, "Linux machine"),
+            (ProblemKind::Toolkit, "driverSpec"),
+            (ProblemKind::NoExec, "hookDir"),
+            (ProblemKind::Hook, "glibc"),
+        ] {
+            let node = gpu_node(&object, &gpu, vec![troubled(&pod, kind, "libnvidia-ml not found")]);
+            for finding in [&check_readiness(&node, true)[0], &check_driver(&node)[0]] {
+                assert!(finding.level == Level::Fail && finding.fix.as_ref().unwrap().contains(part), "{finding:?}");
+            }
+        }
     }
 }

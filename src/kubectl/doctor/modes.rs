@@ -2,22 +2,31 @@
 
 use k8s_openapi::api::core::v1::Event;
 use kube::ResourceExt;
-use vramshare_api::report::{EventDetails, GpuUsage, ProblemKind, Reason};
+use vramshare_api::report::{ComputeMode, EventDetails, GpuUsage, Reason};
 use vramshare_api::{Mode, TAINT, device_name, device_uuid};
 
-use super::daemon::TOOLKIT_FIX;
+use super::daemon::fix_for;
 use super::node::GpuNode;
 use crate::finding::{Finding, Level};
 use crate::gpus::PublishedGpu;
 use crate::text::count;
 
+const COMPUTE_MODE_FIX: &str = "Run `nvidia-smi -c DEFAULT` on the node, and stop what sets the mode, such as MPS.";
+
 pub fn check(node: &GpuNode) -> Vec<Finding> {
     let has_ready_daemon = node.working_daemon().is_some_and(|facts| facts.daemon.is_ready());
-    if has_ready_daemon && node.gpus.as_ref().is_some_and(Vec::is_empty) {
+    // Where taints are off, a GPU that takes no claims is not published at all.
+    let is_withdrawn = |usage: &&GpuUsage| {
+        node.gpus.as_ref().is_some_and(|gpus| !gpus.iter().any(|gpu| gpu.name == device_name(&usage.uuid)))
+    };
+    let all = node.usage().into_iter().flat_map(|usage| &usage.gpus);
+    let mut findings = Vec::from_iter(all.filter(is_withdrawn).filter_map(|usage| {
+        Some(unavailable(node, Some(usage), format!("{} takes no new claims: {}.", usage.uuid, usage.fault.as_ref()?)))
+    }));
+    if findings.is_empty() && has_ready_daemon && node.gpus.as_ref().is_some_and(Vec::is_empty) {
         let fix = "Check excludeGpus in the GpuSharingPolicy, and the node's Events for GpuUnavailable.";
         return vec![Level::Warn.of("gpus", "no GPU is published.").fix(fix)];
     }
-    let mut findings = Vec::new();
     for gpu in node.published().iter().filter(|gpu| !gpu.is_mig) {
         findings.push(if gpu.is_shared { shared(node, gpu) } else { only_whole(node, gpu) });
     }
@@ -54,17 +63,13 @@ fn only_whole(node: &GpuNode, gpu: &PublishedGpu) -> Finding {
     } else {
         mode_reason(node, gpu)
     };
-    Level::Warn
-        .of("gpus", format!("offered only whole: {why}."))
-        .fix("Sharing needs the gate, a known memory size, and a driver that one of the two modes supports.")
+    let fix = compute_mode_fix(usage(node, gpu))
+        .unwrap_or("Sharing needs the gate, a known memory size, and a driver that one of the two modes supports.");
+    Level::Warn.of("gpus", format!("offered only whole: {why}.")).fix(fix)
 }
 
 fn tainted(node: &GpuNode, gpu: &PublishedGpu) -> Finding {
     let uuid = device_uuid(&gpu.name);
-    // A failing toolkit is the cause where there is one, since it taints GPUs that are sound.
-    if let Some(problem) = node.working_daemon().and_then(|facts| facts.problem(ProblemKind::Toolkit)) {
-        return Level::Fail.of("gpus", format!("{uuid} takes no new claims: {}.", problem.message)).fix(TOOLKIT_FIX);
-    }
     let served = usage(node, gpu).and_then(|usage| usage.fault.clone());
     let taints = gpu.taints.join(", ");
     let message = if let Some(fault) = served.or_else(|| announced_cause(node, Reason::GpuUnavailable, gpu)) {
@@ -74,8 +79,21 @@ fn tainted(node: &GpuNode, gpu: &PublishedGpu) -> Finding {
     } else {
         format!("{uuid} is tainted with {taints}.")
     };
-    let fix = format!("Drain the node and reset the GPU. The daemon lifts {TAINT} once the GPU works.");
+    unavailable(node, usage(node, gpu), message)
+}
+
+fn unavailable(node: &GpuNode, usage: Option<&GpuUsage>, message: String) -> Finding {
+    // A problem of the whole node comes first, since it takes GPUs away that are sound.
+    let mut problems = node.working_daemon().into_iter().flat_map(|facts| facts.problems());
+    let fix = match problems.find_map(|problem| fix_for(problem.kind, node)).or_else(|| compute_mode_fix(usage)) {
+        Some(fix) => fix.into(),
+        None => format!("Drain the node and reset the GPU. The daemon lifts {TAINT} once the GPU works."),
+    };
     Level::Fail.of("gpus", message).fix(fix)
+}
+
+fn compute_mode_fix(usage: Option<&GpuUsage>) -> Option<&'static str> {
+    (usage?.compute_mode != ComputeMode::Default).then_some(COMPUTE_MODE_FIX)
 }
 
 fn usage<'a>(node: &'a GpuNode, gpu: &PublishedGpu) -> Option<&'a GpuUsage> {
@@ -115,6 +133,7 @@ fn newest_event<'a>(node: &'a GpuNode, reason: Reason, is_wanted: impl Fn(EventD
 #[cfg(test)]
 mod tests {
     use k8s_openapi::api::core::v1::Node;
+    use vramshare_api::report::ProblemKind;
 
     use super::*;
     use crate::doctor::node::tests::{daemon_pod, gpu_node, troubled};
@@ -145,12 +164,12 @@ mod tests {
     }
 
     #[test]
-    fn a_failing_toolkit_is_not_mended_by_a_reset() {
+    fn a_problem_of_the_node_is_not_mended_by_a_reset() {
         let object = Node::default();
         let gpu = PublishedGpu { taints: vec![TAINT.into()], ..h100("node-0", 0) };
         let pod = daemon_pod("/", false);
         let fix = |kind| tainted(&gpu_node(&object, &gpu, vec![troubled(&pod, kind, "it failed")]), &gpu).fix.unwrap();
-        assert_eq!(fix(ProblemKind::Toolkit), TOOLKIT_FIX);
+        assert!(fix(ProblemKind::Toolkit).contains("nvidia-ctk") && fix(ProblemKind::NoExec).contains("hookDir"));
         assert!(fix(ProblemKind::Gpus).contains("reset the GPU"));
     }
 }

@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::{Event, Node};
 use kube::ResourceExt;
-use vramshare_api::report::{NodeUsage, Problem, ProblemKind};
+use vramshare_api::report::{NodeUsage, Problem};
 
 use crate::cluster::Answer;
 use crate::daemons::DaemonPod;
@@ -65,14 +65,15 @@ impl GpuNode<'_> {
 }
 
 impl DaemonFacts<'_> {
-    pub fn problem(&self, kind: ProblemKind) -> Option<&Problem> {
-        self.usage.as_ref()?.problems.iter().find(|problem| problem.kind == kind)
+    pub fn problems(&self) -> &[Problem] {
+        self.usage.as_ref().map_or(&[], |usage| &usage.problems)
     }
 }
 
 #[cfg(test)]
 pub mod tests {
     use serde_json::json;
+    use vramshare_api::report::ProblemKind;
 
     use super::*;
 

@@ -233,7 +233,7 @@ pub fn claims_on_disk(paths: &Paths) -> Result<BTreeSet<String>> {
 
 /// A killed daemon may have left some half written.
 fn remove_staged_files(paths: &Paths) -> Result<()> {
-    for directory in [paths.records_dir(), paths.cdi_dir.clone(), paths.bin_dir(), paths.lib_dir()] {
+    for directory in [paths.records_dir(), paths.cdi_dir.clone(), paths.lib_dir()].into_iter().chain(paths.bin_dirs()) {
         for name in files::names_in(&directory)?.iter().filter(|name| name.ends_with(STAGED_SUFFIX)) {
             let _ = files::remove(&directory.join(name));
         }

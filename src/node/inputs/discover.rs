@@ -4,17 +4,19 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use nvml_wrapper::enum_wrappers::device::ComputeMode as NvmlComputeMode;
 use nvml_wrapper::enums::device::{DeviceArchitecture, SampleValue};
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::sys_exports::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
 use nvml_wrapper::{Device, Nvml};
 use vramshare_api::Mib;
+use vramshare_api::report::ComputeMode;
 use vramshare_core::gpu::Gpu;
 use vramshare_core::mechanism::Mechanism;
 use vramshare_core::offer::NO_LIMITS_ON_MIG;
 use vramshare_enforce::cgroup::Cgroup;
-use vramshare_enforce::driver_root::find_library;
+use vramshare_enforce::driver_root::find_nvml;
 use vramshare_enforce::mechanism::{self, operations::Probe};
 use vramshare_enforce::nvml as limits;
 
@@ -39,12 +41,12 @@ pub struct Driver {
 
 impl Driver {
     pub fn open(driver_root: &Path, purpose: Purpose) -> Result<Self> {
-        let library = find_library(driver_root)?;
+        let library = find_nvml(driver_root)?;
         let nvml = Nvml::builder().lib_path(library.as_os_str()).init().context("cannot start NVML")?;
         Ok(Self { nvml, limits: limits::Nvml::new(driver_root), purpose })
     }
 
-    /// `known` are GPUs found before under this same driver. Of those that take the best mechanism, only the health is read.
+    /// `known` are GPUs found before under this same driver. Of those that take the best mechanism, only the state is read.
     pub fn discover(&self, known: &[Gpu]) -> Result<Discovery> {
         let driver_version = self.nvml.sys_driver_version().context("cannot read the driver's version")?;
         let cuda_driver_version =
@@ -71,9 +73,10 @@ impl Driver {
         if device.mig_mode().is_ok_and(|mode| mode.current != 0) {
             return mig_instances(device, &Gpu { needs_recovery, ..describe(device)? });
         }
+        let compute_mode = compute_mode(device)?;
         let known = known.iter().find(|gpu| gpu.uuid == uuid);
         if let Some(gpu) = known.filter(|gpu| gpu.supports(Mechanism::ALL[0])) {
-            return Ok(vec![Gpu { needs_recovery, ..gpu.clone() }]);
+            return Ok(vec![Gpu { compute_mode, needs_recovery, ..gpu.clone() }]);
         }
         if self.purpose != Purpose::Look && known.is_none() {
             // NVML shows the caller's limit as the GPU's size. Where this fails, so does the probe, with the reason.
@@ -81,7 +84,7 @@ impl Driver {
                 .and_then(|own| mechanism::clear_inherited_limits(&self.limits, &uuid, &own, &[]));
         }
 
-        let mut gpu = Gpu { needs_recovery, ..describe(device)? };
+        let mut gpu = Gpu { compute_mode, needs_recovery, ..describe(device)? };
         let may_set_limits = self.purpose != Purpose::Serve { may_set_limits: false };
         let probe = Probe { nvml: &self.limits, gpu: &uuid, usable: gpu.usable, driver_version, may_set_limits };
         for mechanism in Mechanism::ALL {
@@ -146,6 +149,17 @@ fn mig_instances(device: &Device, gpu: &Gpu) -> Result<Vec<Gpu>> {
     let common = Gpu { parent: Some(gpu.uuid.clone()), refusals, ..gpu.clone() };
     let instances = (0..device.mig_device_count()?).filter_map(|index| device.mig_device_by_index(index).ok());
     instances.map(|instance| identify(&instance, common.clone())).collect()
+}
+
+fn compute_mode(device: &Device) -> Result<ComputeMode> {
+    Ok(match device.compute_mode() {
+        Err(NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_)) => ComputeMode::Default,
+        mode => match mode? {
+            NvmlComputeMode::Default => ComputeMode::Default,
+            NvmlComputeMode::ExclusiveProcess | NvmlComputeMode::ExclusiveThread => ComputeMode::ExclusiveProcess,
+            NvmlComputeMode::Prohibited => ComputeMode::Prohibited,
+        },
+    })
 }
 
 fn needs_recovery(device: &Device) -> Option<bool> {

@@ -1,19 +1,25 @@
 //! Keeps the inventory current, from a thread of its own, since any NVML call can hang.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::sync::watch;
-use vramshare_api::report::{Problem, ProblemKind};
+use vramshare_api::policy::EnforcementSetting;
+use vramshare_api::report::{ComputeMode, Problem, ProblemKind};
 use vramshare_core::claims::Claims;
 use vramshare_core::gpu::{Fault, Gpu};
+use vramshare_enforce::driver_root::find_nvml;
 
 use super::discover::{Driver, Purpose};
+use super::hook_trial::HookTrial;
 use super::inventory::{Discovery, Inventory};
+use super::policy::Settings;
+use super::program;
 use super::sessions::Sessions;
-use super::toolkit::{self, Toolkit};
+use super::toolkit::Toolkit;
 use super::xids::Listeners;
 use crate::config::{Paths, RunOptions};
 use crate::tasks::{blocking, set_if_changed};
@@ -34,6 +40,8 @@ pub struct Poller {
     paths: Arc<Paths>,
     purpose: Purpose,
     toolkit: Toolkit,
+    hook_trial: HookTrial,
+    settings: watch::Receiver<Settings>,
     sessions: Arc<Sessions>,
     listeners: Listeners,
     claims: watch::Receiver<Claims>,
@@ -56,19 +64,23 @@ impl Poller {
     pub fn new(
         paths: Arc<Paths>,
         options: &RunOptions,
+        [hook, toolkit_hook]: [&Path; 2],
+        settings: watch::Receiver<Settings>,
         claims: watch::Receiver<Claims>,
         sessions: Arc<Sessions>,
     ) -> (Self, watch::Receiver<Arc<Inventory>>) {
         let (inventory, receiver) = watch::channel(Arc::default());
         let poller = Self {
             purpose: Purpose::Serve { may_set_limits: !options.enforcement_off },
-            toolkit: Toolkit::new(paths.clone(), options.driver_spec.as_deref()),
+            toolkit: Toolkit::new(paths.clone(), options.driver_spec.clone(), toolkit_hook.into()),
+            hook_trial: HookTrial::new(paths.clone(), hook),
             listeners: Listeners::new(sessions.clone()),
             heartbeat: watch::Sender::new(STUCK_AFTER),
             last_open: Duration::ZERO,
             slowest_open: Duration::ZERO,
             xids: HashMap::new(),
             paths,
+            settings,
             sessions,
             claims,
             inventory,
@@ -76,6 +88,7 @@ impl Poller {
         (poller, receiver)
     }
 
+    /// The hook must be installed by now.
     pub async fn run(self) -> Result<()> {
         let stalls = report_stalls(self.heartbeat.subscribe(), self.inventory.clone());
         tokio::try_join!(stalls, blocking(move || self.keep_polling())).map(drop)
@@ -90,7 +103,7 @@ impl Poller {
                 known.clear();
             }
             let start = Instant::now();
-            let opened = Driver::open(&self.paths.mounted(&self.paths.driver_root), self.purpose);
+            let opened = Driver::open(&self.paths.mounted_driver_root(), self.purpose);
             // The driver stays open while the toolkit runs, which would otherwise have to start it again.
             let steps = match opened.and_then(|driver| Ok((driver.discover(&known)?, driver))) {
                 Ok((found, _driver)) => {
@@ -129,25 +142,48 @@ impl Poller {
         self.add_lost(&mut found);
         let mut inventory = Inventory { is_known: true, problem: None, found, edits: self.last().edits.clone() };
         if !reaches_any {
-            inventory.problem = Some(Problem { kind: ProblemKind::Gpus, message: "NVML reaches no GPU".into() });
+            inventory.problem = Some(self.driver_problem(ProblemKind::Gpus, "NVML reaches no GPU".into()));
             return inventory;
         }
 
-        self.heartbeat.send_replace(toolkit::TIMEOUT + STUCK_AFTER);
-        match self.toolkit.edits(&inventory.found) {
-            Ok(edits) => inventory.edits = edits,
-            Err(error) => {
-                inventory.problem = Some(Problem { kind: ProblemKind::Toolkit, message: format!("{error:#}") });
-                for gpu in &mut inventory.found.gpus {
-                    gpu.fault.get_or_insert(Fault::DriverFiles);
-                }
+        if let Err((problem, fault)) = self.equip(&mut inventory) {
+            inventory.problem = Some(problem);
+            for gpu in &mut inventory.found.gpus {
+                gpu.fault.get_or_insert(fault);
             }
         }
         inventory
     }
 
+    /// Finds and tries what a container needs besides its GPU.
+    fn equip(&mut self, inventory: &mut Inventory) -> Result<(), (Problem, Fault)> {
+        self.heartbeat.send_replace(program::TIMEOUT + STUCK_AFTER);
+        let edits = self.toolkit.edits(&inventory.found);
+        inventory.edits = edits
+            .map_err(|error| (self.driver_problem(ProblemKind::Toolkit, format!("{error:#}")), Fault::DriverFiles))?;
+
+        // Under the kill switch our hook is not run, but a noexec mount stops the toolkit's too.
+        let is_off = self.settings.borrow().policy.enforcement == EnforcementSetting::Off;
+        self.heartbeat.send_replace(program::TIMEOUT + STUCK_AFTER);
+        match self.hook_trial.check(&inventory.found.driver_version) {
+            Err(problem) if !is_off || problem.kind == ProblemKind::NoExec => Err((problem, Fault::Hook)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Under WSL no setting would mend the problem, so its message would only mislead.
+    fn driver_problem(&self, kind: ProblemKind, message: String) -> Problem {
+        if self.paths.mounted(Path::new("/dev/dxg")).exists() {
+            let message = "this node runs under WSL, where Windows drives the GPUs and no limit can be enforced";
+            return Problem { kind: ProblemKind::Wsl, message: message.into() };
+        }
+        Problem { kind, message }
+    }
+
     fn inventory_without_nvml(&self, error: &anyhow::Error) -> Inventory {
-        let problem = Some(Problem { kind: ProblemKind::NoDriver, message: format!("{error:#}") });
+        let is_installed = find_nvml(&self.paths.mounted_driver_root()).is_ok();
+        let kind = if is_installed { ProblemKind::DriverStart } else { ProblemKind::NoDriver };
+        let problem = Some(self.driver_problem(kind, format!("{error:#}")));
         if !self.has_claims() {
             return Inventory { is_known: true, problem, ..Inventory::default() };
         }
@@ -173,7 +209,10 @@ impl Poller {
         {
             return Some(Fault::Xid(xid.number));
         }
-        (gpu.needs_recovery == Some(true)).then_some(Fault::NeedsRecovery)
+        if gpu.needs_recovery == Some(true) {
+            return Some(Fault::NeedsRecovery);
+        }
+        (gpu.compute_mode == ComputeMode::Prohibited).then_some(Fault::ComputeProhibited)
     }
 
     /// A GPU that has gone stays listed, as lost, while NVML counts one that it cannot reach or a claim holds it.

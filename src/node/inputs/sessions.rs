@@ -1,13 +1,14 @@
 //! One NVML for each GPU in use. Each holds only its own GPU open, so that any other can be reset.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 
 use vramshare_enforce::nvml::Nvml;
 
+use crate::config::Paths;
+
 pub struct Sessions {
-    driver_root: PathBuf,
+    paths: Arc<Paths>,
     by_gpu: Mutex<HashMap<String, Weak<Session>>>,
 }
 
@@ -15,8 +16,8 @@ pub struct Sessions {
 pub struct Session(Option<Nvml>);
 
 impl Sessions {
-    pub fn new(driver_root: PathBuf) -> Self {
-        Self { driver_root, by_gpu: Mutex::default() }
+    pub fn new(paths: Arc<Paths>) -> Self {
+        Self { paths, by_gpu: Mutex::default() }
     }
 
     /// `gpu` is a physical GPU, not a MIG instance.
@@ -25,7 +26,7 @@ impl Sessions {
         if let Some(session) = by_gpu.get(gpu).and_then(Weak::upgrade) {
             return session;
         }
-        let session = Arc::new(Session(Some(Nvml::copy_for_gpu(&self.driver_root, gpu))));
+        let session = Arc::new(Session(Some(Nvml::copy_for_gpu(&self.paths.mounted_driver_root(), gpu))));
         by_gpu.insert(gpu.into(), Arc::downgrade(&session));
         session
     }

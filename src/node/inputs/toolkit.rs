@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
 use vramshare_core::gpu::{Fault, Gpu};
-use vramshare_enforce::driver_root;
+use vramshare_enforce::driver_root::{self, NVML};
 use vramshare_enforce::files::Stamp;
 
 use super::inventory::{Discovery, DriverEdits};
+use super::program;
 use crate::cdi::{Edits, Mount, Spec};
 use crate::config::{Paths, find_program};
 
@@ -19,12 +19,15 @@ use crate::config::{Paths, find_program};
 pub const MEMORY_HOOK: &str = "apply-cuda-memory-limits";
 /// The program that runs the toolkit's other hooks.
 pub const TOOLKIT_HOOK: &str = "nvidia-cdi-hook";
-/// How long nvidia-ctk may run.
-pub const TIMEOUT: Duration = Duration::from_secs(30);
+const PROGRAM_DIRECTORIES: [&str; 3] = ["usr/bin", "usr/sbin", "usr/local/bin"];
+const PROFILE_HOOK: &str = "update-application-profile";
 
 pub struct Toolkit {
     paths: Arc<Paths>,
+    /// On the host.
     spec_file: Option<PathBuf>,
+    /// Where our copy of [`TOOLKIT_HOOK`] is installed, if the image has one.
+    own_hook: PathBuf,
     /// Only ever a complete result.
     cached: Option<(CacheKey, Arc<DriverEdits>)>,
 }
@@ -39,12 +42,8 @@ struct CacheKey {
 }
 
 impl Toolkit {
-    pub fn new(paths: Arc<Paths>, spec_file: Option<&Path>) -> Self {
-        Self { spec_file: spec_file.map(|path| paths.mounted(path)), paths, cached: None }
-    }
-
-    fn mounted_driver_root(&self) -> PathBuf {
-        self.paths.mounted(&self.paths.driver_root)
+    pub fn new(paths: Arc<Paths>, spec_file: Option<PathBuf>, own_hook: PathBuf) -> Self {
+        Self { paths, spec_file, own_hook, cached: None }
     }
 
     pub fn forget(&mut self) {
@@ -55,22 +54,23 @@ impl Toolkit {
         let key = self.cache_key(found);
         if let Some((cached_key, edits)) = &self.cached
             && *cached_key == key
-            && self.check_mounts_exist(edits).is_ok()
+            && self.check_files_exist(edits).is_ok()
         {
             return Ok(edits.clone());
         }
         let text = match &self.spec_file {
-            Some(path) => {
-                std::fs::read(path).with_context(|| format!("cannot read the driver spec {}", path.display()))?
-            }
+            Some(path) => std::fs::read(self.paths.mounted(path))
+                .with_context(|| format!("cannot read the driver spec {}", path.display()))?,
             None => self.generate(found)?,
         };
         let mut spec: Spec = serde_saphyr::from_slice(&text).context("the driver spec is not a CDI spec")?;
         if self.spec_file.is_none() {
-            add_missing_programs(&mut spec.container_edits, &self.mounted_driver_root());
+            add_missing_programs(&mut spec.container_edits, &self.paths.mounted_driver_root());
+        } else if self.own_hook.exists() {
+            use_own_profile_hook(&mut spec.container_edits, &self.own_hook);
         }
         let edits = Arc::new(extract(spec, &found.gpus, |path| self.paths.on_host(path))?);
-        self.check_mounts_exist(&edits)?;
+        self.check_files_exist(&edits)?;
         self.cached = Some((key, edits.clone()));
         Ok(edits)
     }
@@ -82,21 +82,26 @@ impl Toolkit {
         CacheKey {
             driver_version: found.driver_version.clone(),
             minors: reachable.map(|gpu| (gpu.uuid.clone(), gpu.minor)).collect(),
-            spec_file: self.spec_file.as_deref().and_then(Stamp::of),
+            spec_file: self.spec_file.as_ref().and_then(|path| Stamp::of(&self.paths.mounted(path))),
             device_numbers: ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset"].map(number).into(),
         }
     }
 
     /// The GPU Operator's driver root has a `dev` of its own, and GKE's has none.
     fn device_root(&self) -> PathBuf {
-        let driver_root = self.mounted_driver_root();
+        let driver_root = self.paths.mounted_driver_root();
         if driver_root.join("dev").is_dir() { driver_root } else { self.paths.host_root.clone() }
     }
 
-    fn check_mounts_exist(&self, edits: &DriverEdits) -> Result<()> {
+    fn check_files_exist(&self, edits: &DriverEdits) -> Result<()> {
         for mount in &edits.common.mounts {
-            let exists = self.paths.mounted(&mount.host_path).symlink_metadata().is_ok();
+            let exists = self.paths.mounted(&mount.host_path).exists();
             ensure!(exists, "the driver spec mounts {}, which is gone; generate it again", mount.host_path.display());
+        }
+        let hooks = edits.by_gpu.values().chain([&edits.common]).flat_map(|edits| &edits.hooks);
+        for hook in hooks.filter(|hook| hook.path != self.own_hook) {
+            let can_run = rustix::fs::access(self.paths.mounted(&hook.path), rustix::fs::Access::EXEC_OK).is_ok();
+            ensure!(can_run, "the driver spec names the hook {}, which the host cannot run", hook.path.display());
         }
         Ok(())
     }
@@ -110,31 +115,57 @@ impl Toolkit {
         command
             .args(["cdi", "generate", "--format=json", "--device-name-strategy=uuid", "--disable-hook", MEMORY_HOOK])
             .args(["--feature-flag=disable-nvsandboxutils", "--driver-root"])
-            .arg(self.mounted_driver_root())
+            .arg(self.paths.mounted_driver_root())
             .arg("--dev-root")
             .arg(self.device_root())
             .arg("--nvidia-cdi-hook-path")
-            .arg(self.paths.bin_dir().join(TOOLKIT_HOOK))
-            .args(named.map(|gpu| format!("--device-id={}", gpu.uuid)))
-            .kill_on_drop(true);
-        let run = async { tokio::time::timeout(TIMEOUT, command.output()).await };
-        let output = tokio::runtime::Handle::current()
-            .block_on(run)
-            .with_context(|| format!("nvidia-ctk cdi generate did not end within {TIMEOUT:?}"))?
-            .context("cannot run nvidia-ctk")?;
-        let log = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "nvidia-ctk cdi generate failed: {}", log.lines().last().unwrap_or_default());
-        Ok(output.stdout)
+            .arg(&self.own_hook)
+            .args(named.map(|gpu| format!("--device-id={}", gpu.uuid)));
+        point_to_libraries(&mut command, &self.paths.mounted_driver_root());
+        program::output("nvidia-ctk cdi generate", &mut command)
+    }
+}
+
+/// The toolkit's own search knows fewer places than ours, and stops at an empty file or an absolute link.
+fn point_to_libraries(command: &mut Command, driver_root: &Path) {
+    let mut directories = Vec::new();
+    for name in [NVML, "libcuda.so.1"] {
+        let Some(library) = driver_root::find_library(driver_root, name) else { continue };
+        for directory in library.path.parent().map(Path::to_owned).into_iter().chain([library.listed_in]) {
+            if !directories.contains(&directory) {
+                command.arg("--library-search-path").arg(&directory);
+                directories.push(directory);
+            }
+        }
+        if name == NVML {
+            // Where its search fails all the same, it asks the loader for NVML by name, and so gets this one.
+            command.env("LD_PRELOAD", library.path);
+        }
+    }
+}
+
+/// Before 1.20.2, a host's own toolkit fails this hook in a container whose `/etc/nvidia` is read-only.
+fn use_own_profile_hook(edits: &mut Edits, own: &Path) {
+    for hook in &mut edits.hooks {
+        if let Some(start) = hook.args.iter().position(|argument| argument == PROFILE_HOOK) {
+            hook.args.splice(..start, [TOOLKIT_HOOK.into()]);
+            hook.path = own.into();
+        }
     }
 }
 
 /// Debian's packages install these programs as absolute links, which the toolkit cannot follow under a mounted root.
 fn add_missing_programs(edits: &mut Edits, driver_root: &Path) {
+    let find = |name| {
+        let candidates =
+            PROGRAM_DIRECTORIES.map(|directory| driver_root::resolve(driver_root, &Path::new(directory).join(name)));
+        candidates.into_iter().find(|path| path.is_file())
+    };
     for name in
         ["nvidia-smi", "nvidia-debugdump", "nvidia-persistenced", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"]
     {
         if !edits.mounts.iter().any(|mount| Path::new(&mount.container_path).ends_with(name))
-            && let Some(program) = driver_root::find(driver_root, &["usr/bin", "usr/sbin"], name)
+            && let Some(program) = find(name)
         {
             edits.mounts.push(Mount::bind(&program, &format!("/usr/bin/{name}"), "ro"));
         }
@@ -244,6 +275,22 @@ containerEdits:
         let mut edits = Edits::default();
         (0..2).for_each(|_| add_missing_programs(&mut edits, root.path()));
         assert_eq!(edits.mounts, [Mount::bind(&program, "/usr/bin/nvidia-smi", "ro")]);
+    }
+
+    #[test]
+    fn only_the_profile_hook_of_a_hosts_spec_is_run_by_our_toolkit() {
+        let hooks = |profile: &str| -> Edits {
+            let text =
+                format!("hooks: [{{hookName: createContainer, path: /old, args: [old, update-ldcache]}}, {profile}]");
+            serde_saphyr::from_str(&text).unwrap()
+        };
+        let mut edits =
+            hooks("{hookName: createContainer, path: /old, args: [nvidia-ctk, hook, update-application-profile]}");
+        use_own_profile_hook(&mut edits, Path::new("/own"));
+        assert_eq!(
+            edits,
+            hooks("{hookName: createContainer, path: /own, args: [nvidia-cdi-hook, update-application-profile]}")
+        );
     }
 
     #[test]

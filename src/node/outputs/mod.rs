@@ -2,6 +2,7 @@
 
 mod announce;
 pub mod cdi_specs;
+pub mod device_nodes;
 pub mod install;
 pub mod metrics;
 pub mod node_files;

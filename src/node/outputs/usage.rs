@@ -54,6 +54,7 @@ fn gpu_usage(gpu: &Gpu, offer: Offer, reservations: Reservations, seen: Option<&
     };
     GpuUsage {
         uuid: gpu.uuid.clone(),
+        compute_mode: gpu.compute_mode,
         mode: offer.enforcement.mode(),
         mode_reason: offer.enforcement_reason,
         max_shares: if offer.whole_reason.is_some() { 1 } else { offer.max_shares },

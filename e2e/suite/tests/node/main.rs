@@ -7,6 +7,7 @@ mod claims;
 mod consumers;
 mod crashes;
 mod hook;
+mod hosts;
 mod interposer;
 mod other_clients;
 mod policy;

@@ -3,7 +3,7 @@
 use e2e::{Node, Sandbox, assert_contains, eventually};
 use serde_json::json;
 
-use crate::ENFORCEMENT;
+use crate::{ENFORCEMENT, set_daemon_present};
 
 /// In both modes, a pod in each sandbox sees its limit and is held to it, also after a restart.
 fn limits_hold(node: &Node, sandboxes: &[(&str, Sandbox)]) {
@@ -53,7 +53,14 @@ fn runtime_version(node: &Node) -> String {
 fn limits_hold_under_crun_and_in_user_namespaces() {
     let node = Node::up("h100");
     assert_contains(&runtime_version(&node), "containerd://2.");
+    // Under the GPU Operator the device nodes are only in the driver root.
+    set_daemon_present(&node, false);
+    node.sh("rm /dev/nvidia*; mknod /dev/nvidia-uvm c 1 3");
+    set_daemon_present(&node, true);
+    eventually("the daemon is ready", || node.daemon_page("/readyz") == "ok\n");
     limits_hold(&node, &[("crun", Sandbox::CRUN), ("runc-userns", Sandbox::RUNC_USERNS)]);
+    let uvm = |root: &str| node.sh(&format!("stat -c '%t %T %a' {root}/dev/nvidia-uvm"));
+    assert_eq!(uvm(""), uvm("/run/nvidia/driver"), "the node of an earlier driver is replaced");
 }
 
 #[test]

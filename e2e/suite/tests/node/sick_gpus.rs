@@ -10,9 +10,9 @@ use vramshare_api::kubelet::health::v1alpha1;
 
 use crate::{MEMORY, assert_undisturbed, heal, inject, let_the_watchdog_look, set_daemon_present};
 
-const TAINT: &str = "/taints/0/key";
+pub const TAINT: &str = "/taints/0/key";
 
-fn wait_until_unready(node: &Node, reason: &str) {
+pub fn wait_until_unready(node: &Node, reason: &str) {
     eventually(&format!("the daemon is unready: {reason}"), || node.daemon_page("/readyz").contains(reason));
     assert_eq!(node.daemon_page("/livez"), "ok\n");
 }
@@ -108,13 +108,14 @@ fn without_a_spec_file_the_toolkit_runs_and_is_kept_from_a_lost_gpu() {
     let arguments = || fs::read_to_string(node.path("/run/arguments")).unwrap();
     eventually("the other GPUs are published", || node.devices().len() == 7);
     assert_contains(&arguments(), "--driver-root /run/nvidia/driver --dev-root /run/nvidia/driver");
+    assert_contains(&arguments(), "--library-search-path /run/nvidia/driver/usr/lib64");
     assert_eq!((arguments().matches("--device-id=GPU-").count(), arguments().contains(&node.gpu(3))), (7, false));
 
     node.configure(|machine| machine.gpus[3].lost = false);
     eventually("all are published", || node.devices().len() == 8);
     assert!(!arguments().contains("--device-id"));
 
-    let hook = node.plugin_file("bin/nvidia-cdi-hook");
+    let hook = node.path("/run/vramshare/bin/nvidia-cdi-hook");
     fs::remove_file(&hook).unwrap();
     eventually("the toolkit's hook is back", || hook.exists());
 
