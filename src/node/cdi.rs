@@ -82,9 +82,14 @@ impl Spec {
     pub fn new(
         kind: String,
         annotations: BTreeMap<String, String>,
-        devices: Vec<Device>,
-        container_edits: Edits,
+        mut devices: Vec<Device>,
+        mut container_edits: Edits,
     ) -> Self {
+        // The type is optional for a bind mount, but crun crashes without it when it joins a pod's user namespace.
+        let edits = devices.iter_mut().map(|device| &mut device.container_edits).chain([&mut container_edits]);
+        for mount in edits.flat_map(|edits| &mut edits.mounts) {
+            mount.rest.entry("type").or_insert("bind".into());
+        }
         let all_edits = || devices.iter().map(|device| &device.container_edits).chain([&container_edits]);
         let version = if all_edits().any(|edits| !edits.additional_gids.is_empty()) {
             "0.7.0"
