@@ -13,7 +13,7 @@ tools=$VRAMSHARE_TOOLS
 # On the test node.
 driver_root=/run/nvidia/driver
 export VRAMSHARE_SYSROOT=$tools/old-glibc/x86_64-conda-linux-gnu/sysroot
-export PATH=$programs:$tools/containerd/bin:$tools/debian/bin:$tools/kubernetes/bin:$tools/crun/bin:$tools/monitoring/bin:$tools/lint/bin:$tools/python/bin:$PATH
+export PATH=$programs:$tools/containerd/bin:$tools/debian/bin:$tools/kubernetes/bin:$tools/debian-crun/bin:$tools/monitoring/bin:$tools/lint/bin:$tools/python/bin:$PATH
 
 fail() {
   echo "$(basename "$0"): $*" >&2
