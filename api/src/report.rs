@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Bounds, Mib, Mode};
 
-/// The daemon's HTTP path that answers with [`NodeUsage`].
+/// The daemon's HTTP path that answers with [`NodeUsage`], and only from inside its pod.
 pub const USAGE_PATH: &str = "/usage";
 /// The name of that HTTP port in the daemon's pod.
 pub const HTTP_PORT_NAME: &str = "http";

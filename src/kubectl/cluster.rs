@@ -3,17 +3,19 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use http::{Request, header};
-use kube::Client;
+use http::{Request, StatusCode, header};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Api, Client, ResourceExt};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::connection::Connection;
+use crate::forward;
 
 pub const CORE: &str = "/api/v1";
 pub const DRA: &str = "/apis/resource.k8s.io/v1";
-/// How many nodes one command asks through the API server's proxy.
+/// How many nodes one command asks through the API server.
 pub const MAX_PROXIED_NODES: usize = 50;
 /// The longest wait for a node, so that a dead one does not hold up the report on the others.
 const PROXY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -73,7 +75,7 @@ impl Cluster {
             config.auth_info.impersonate = Some(user.clone());
             config.auth_info.impersonate_groups = Some(connection.groups.clone());
         }
-        // Nothing is tried again, since the 503 of a daemon that is not ready is a wanted answer.
+        // Nothing is tried again, since a refusal is a wanted answer.
         config.default_retry = false;
         Ok(Self {
             server: config.cluster_url.to_string().trim_end_matches('/').into(),
@@ -122,9 +124,27 @@ impl Cluster {
         self.send(Request::delete(path), Vec::new(), self.timeout).await.map(drop)
     }
 
-    /// A page of a pod or a kubelet, through the API server's proxy.
+    /// A page that comes from a node, such as a kubelet's metrics or a pod's log.
     pub async fn page(&self, path: &str) -> Answer<String> {
         self.send(Request::get(path), Vec::new(), self.timeout.min(PROXY_TIMEOUT)).await
+    }
+
+    /// A page that a pod serves only to itself.
+    pub async fn page_inside(&self, pod: &Pod, port: u16, path: &str) -> Answer<String> {
+        let pods = Api::<Pod>::namespaced(self.client.clone(), &pod.namespace().unwrap_or_default());
+        let fetch = async {
+            let forwarder = pods.portforward(&pod.name_any(), &[port]).await.map_err(|error| {
+                // Only a refusal of rights keeps its code, so that the API server's 503 cannot pass for the page's.
+                let refusal = self.refusal(error);
+                if refusal.is_forbidden() { refusal } else { unanswered(refusal.message) }
+            })?;
+            match forward::get(forwarder, port, path).await {
+                Ok((StatusCode::OK, page)) => Ok(page),
+                Ok((status, page)) => Err(Refusal { code: Some(status.as_u16()), message: page.trim_end().into() }),
+                Err(error) => Err(unanswered(error.to_string())),
+            }
+        };
+        self.within(self.timeout.min(PROXY_TIMEOUT), fetch).await
     }
 
     /// Asks for version 0, which is served from the watch cache, in one piece and without a read of etcd.
@@ -139,24 +159,30 @@ impl Cluster {
     }
 
     async fn send(&self, request: http::request::Builder, body: Vec<u8>, timeout: Duration) -> Answer<String> {
-        let unanswered = |message| Refusal { code: None, message };
         let request = request.body(body).map_err(|error| unanswered(error.to_string()))?;
-        let Ok(response) = tokio::time::timeout(timeout, self.client.request_text(request)).await else {
-            return Err(unanswered(format!("no answer from {} within {timeout:?}", self.server)));
-        };
-        match response {
-            Ok(text) => Ok(text),
-            Err(kube::Error::Api(status)) => Err(Refusal { code: Some(status.code), message: status.message }),
-            Err(error) => {
-                let error = anyhow::Error::from(error);
-                Err(unanswered(format!("cannot reach {}: {}", self.server, error.root_cause())))
-            }
+        self.within(timeout, async { self.client.request_text(request).await.map_err(|error| self.refusal(error)) })
+            .await
+    }
+
+    async fn within<T>(&self, timeout: Duration, request: impl Future<Output = Answer<T>>) -> Answer<T> {
+        let answer = tokio::time::timeout(timeout, request).await;
+        answer.unwrap_or_else(|_| Err(unanswered(format!("no answer from {} within {timeout:?}", self.server))))
+    }
+
+    fn refusal(&self, error: kube::Error) -> Refusal {
+        match error {
+            kube::Error::Api(status) => Refusal { code: Some(status.code), message: status.message },
+            error => unanswered(format!("cannot reach {}: {}", self.server, anyhow::Error::from(error).root_cause())),
         }
     }
 }
 
+fn unanswered(message: String) -> Refusal {
+    Refusal { code: None, message }
+}
+
 pub fn decode<T: DeserializeOwned>(text: &str) -> Answer<T> {
-    serde_json::from_str(text).map_err(|error| Refusal { code: None, message: format!("unreadable answer: {error}") })
+    serde_json::from_str(text).map_err(|error| unanswered(format!("unreadable answer: {error}")))
 }
 
 /// The query that selects the objects of one node, or else all.

@@ -9,6 +9,7 @@ use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 
 use crate::parsers::{name, timeout};
+use crate::proxy;
 
 #[derive(Args)]
 #[command(next_help_heading = "Cluster")]
@@ -45,7 +46,15 @@ impl Connection {
     pub async fn config(&self) -> Result<Config> {
         let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
         match self.read_kubeconfig() {
-            Ok(file) => Ok(Config::from_custom_kubeconfig(file, &options).await?),
+            Ok(file) => {
+                // SAFETY: the runtime has one thread, and starts another only to resolve a name for a request.
+                let mut config = unsafe { proxy::hidden_from(Config::from_custom_kubeconfig(file, &options)) }.await?;
+                // The kubeconfig's own proxy-url wins.
+                if config.proxy_url.is_none() {
+                    config.proxy_url = proxy::choose(&config.cluster_url, |name| std::env::var(name).ok())?;
+                }
+                Ok(config)
+            }
             Err(error) if self.kubeconfig.is_some() || self.context.is_some() => Err(error),
             Err(error) => Config::incluster().context(error),
         }

@@ -59,9 +59,7 @@ impl DaemonPod {
         let Some(port) = ports.find(|port| port.name.as_deref() == Some(HTTP_PORT_NAME)) else {
             return Err(Refusal { code: None, message: "its pod has no HTTP port".into() });
         };
-        let namespace = self.pod.namespace().unwrap_or_default();
-        let address = format!("{}:{}", self.pod.name_any(), port.container_port);
-        cluster.page(&format!("{CORE}/namespaces/{namespace}/pods/{address}/proxy{path}")).await
+        cluster.page_inside(&self.pod, port.container_port as u16, path).await
     }
 
     fn containers(&self) -> impl Iterator<Item = &Container> {

@@ -43,9 +43,12 @@ pub struct RunOptions {
     /// A CDI spec on the host to take driver mounts from, instead of running nvidia-ctk
     #[arg(long, env = "VRAMSHARE_DRIVER_SPEC")]
     pub driver_spec: Option<PathBuf>,
-    /// The port for probes, metrics and usage
+    /// The port for probes, and for usage and metrics over loopback
     #[arg(long, env = "VRAMSHARE_HTTP_PORT", default_value_t = 9410)]
     pub http_port: u16,
+    /// The port for metrics, with TLS and a token
+    #[arg(long, env = "VRAMSHARE_METRICS_PORT", default_value_t = 9411)]
+    pub metrics_port: u16,
     /// Switch enforcement off, whatever the policy says
     #[arg(long, env = "CUDA_DISABLE_CONTROL_DP", value_parser = BoolishValueParser::new())]
     pub enforcement_off: bool,

@@ -14,7 +14,7 @@ use crate::claims::repair::Repairer;
 use crate::claims::store::ClaimStore;
 use crate::config::{Paths, RunOptions};
 use crate::events::Events;
-use crate::http::Pages;
+use crate::http::pages::Pages;
 use crate::inputs::policy::PolicyFollower;
 use crate::inputs::poll::Poller;
 use crate::inputs::sessions::Sessions;
@@ -33,7 +33,7 @@ use crate::readiness::{Problems, Registration};
 use crate::sockets::Sockets;
 use crate::tasks::Tasks;
 use crate::watchdog::handles::{Handles, Reporters};
-use crate::{client, events, leader, watchdog};
+use crate::{client, events, http, leader, watchdog};
 
 pub async fn run(paths: Paths, options: RunOptions) -> Result<()> {
     let stop_signal = stop_signal()?;
@@ -94,7 +94,7 @@ pub async fn run(paths: Paths, options: RunOptions) -> Result<()> {
         sharing_is_served: sharing_is_served.subscribe(),
         sockets: sockets.clone(),
     };
-    tasks.spawn("the HTTP server", pages.bind(options.http_port).await?);
+    tasks.spawn("the HTTP server", http::server::bind(pages, client.clone(), &options)?);
 
     // What only the leader does.
     let publisher = Publisher {

@@ -1,10 +1,12 @@
 //! Pods and claims in the default namespace, and what they leave on the node.
 
-use std::fs;
-use std::io::Write;
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::net::TcpStream;
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use serde_json::{Value, json};
 use vramshare_api::kubelet::dra::Claim;
 use vramshare_enforce::files::names_in;
@@ -136,21 +138,35 @@ impl Node {
         eventually("nothing is left on the node", || self.traces().is_empty());
     }
 
-    /// The body of one of the daemon's HTTP pages, or a line that says why there is none.
+    /// The body of one of the daemon's HTTP pages, or a line that says why there is none. It needs no API server.
     pub fn daemon_page(&self, page: &str) -> String {
-        let fetch = |address: &str| {
-            let mut stream = TcpStream::connect((address, 9410))?;
+        let fetch = |mut stream: TcpStream| {
             stream.write_all(format!("GET {page} HTTP/1.0\r\n\r\n").as_bytes())?;
-            std::io::read_to_string(stream)
+            io::read_to_string(stream)
         };
-        // A daemon outside a pod is tried first, which needs no API server.
-        let response = fetch("127.0.0.1").or_else(|error| {
-            let pods = self.list("/api/v1/namespaces/vramshare/pods");
-            fetch(pods.first().and_then(|pod| pod["status"]["podIP"].as_str()).ok_or(error)?)
-        });
-        match response {
+        match self.connect_to_daemon().and_then(fetch) {
             Ok(response) => response.split_once("\r\n\r\n").map_or("the answer is cut short", |(_, body)| body).into(),
             Err(error) => format!("the daemon does not answer: {error}"),
         }
+    }
+
+    /// Over its loopback, as a port-forward does. A daemon outside a pod comes first, and then the oldest.
+    fn connect_to_daemon(&self) -> io::Result<TcpStream> {
+        let connect = || TcpStream::connect(("127.0.0.1", 9410));
+        let connect_inside = |process: &PathBuf| {
+            let network = File::open(process.join("ns/net"))?;
+            let enter = || Ok(move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?);
+            std::thread::scope(|scope| scope.spawn(|| enter().and_then(|()| connect())).join().unwrap())
+        };
+        connect().or_else(|error| self.daemon_processes().iter().find_map(|it| connect_inside(it).ok()).ok_or(error))
+    }
+
+    /// The directories in `/proc` of the processes called `vramshare`, oldest first.
+    pub fn daemon_processes(&self) -> Vec<PathBuf> {
+        let all = self.path("/proc");
+        let mut ids: Vec<u32> = names_in(&all).unwrap().iter().filter_map(|name| name.parse().ok()).collect();
+        ids.sort_unstable();
+        let is_daemon = |process: &PathBuf| fs::read(process.join("comm")).is_ok_and(|name| name == b"vramshare\n");
+        ids.iter().map(|id| all.join(id.to_string())).filter(is_daemon).collect()
     }
 }

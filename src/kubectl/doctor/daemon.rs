@@ -6,9 +6,6 @@ use vramshare_api::report::{Problem, ProblemKind};
 use super::node::{DaemonFacts, GKE_LABEL, GpuNode};
 use crate::finding::{Finding, Level};
 
-/// Tells the API server's own 503, for a pod that it cannot reach, from the daemon's.
-const PROXY_WORDS: &str = "trying to reach";
-
 /// Every pod must be ready, since during an upgrade the old one would hide a broken new one.
 pub fn check_readiness(node: &GpuNode, is_installed: bool) -> Vec<Finding> {
     let Some(daemons) = &node.daemons else { return Vec::new() };
@@ -39,9 +36,7 @@ pub fn check_readiness(node: &GpuNode, is_installed: bool) -> Vec<Finding> {
 fn why_not_ready<'a>(facts: &'a DaemonFacts) -> Option<&'a str> {
     match &facts.readiness {
         Some(Ok(_)) => None,
-        Some(Err(refusal)) if refusal.code == Some(503) && !refusal.message.contains(PROXY_WORDS) => {
-            Some(&refusal.message)
-        }
+        Some(Err(refusal)) if refusal.code == Some(503) => Some(&refusal.message),
         _ if facts.daemon.is_ready() => None,
         _ => Some(facts.daemon.waiting_reason().unwrap_or("its reason cannot be read")),
     }

@@ -59,5 +59,5 @@ async fn ask(cluster: &Cluster, daemons: &HashMap<String, Vec<DaemonPod>>, node:
     let Some(daemon) = daemons.get(node).and_then(|pods| pods.first()) else {
         return Err("no daemon runs there".into());
     };
-    daemon.usage(cluster).await.map_err(|refusal| refusal.of("reach the daemon by pods/proxy"))
+    daemon.usage(cluster).await.map_err(|refusal| refusal.of("reach the daemon by pods/portforward"))
 }

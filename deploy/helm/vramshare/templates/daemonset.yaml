@@ -59,6 +59,7 @@ spec:
         {{- end }}
         ports:
         - {name: http, containerPort: 9410}
+        - {name: metrics, containerPort: 9411}
         startupProbe:
           httpGet: {path: /livez, port: http}
           periodSeconds: 1

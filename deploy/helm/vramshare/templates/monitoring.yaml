@@ -11,12 +11,44 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/name: vramshare}
   podMetricsEndpoints:
-  - port: http
+  - port: metrics
+    scheme: https
+    # Each daemon signs its own certificate.
+    tlsConfig: {insecureSkipVerify: true}
+    authorization:
+      credentials: {name: vramshare-metrics-token, key: token}
     # A container's series name its namespace, pod and container, which the daemon's own must not replace.
     honorLabels: true
     relabelings:
     - {action: replace, targetLabel: job, replacement: vramshare}
     - {action: replace, targetLabel: node, sourceLabels: [__meta_kubernetes_pod_node_name]}
+---
+# A PodMonitor cannot send Prometheus's own token, so it has an account that may read metrics and nothing else.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: vramshare-metrics
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "vramshare.labels" . | nindent 4 }}
+automountServiceAccountToken: false
+---
+apiVersion: v1
+kind: Secret
+type: kubernetes.io/service-account-token
+metadata:
+  name: vramshare-metrics-token
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "vramshare.labels" . | nindent 4 }}
+  annotations: {kubernetes.io/service-account.name: vramshare-metrics}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: vramshare-metrics
+  labels: {{- include "vramshare.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: vramshare-metrics-reader}
+subjects:
+- {kind: ServiceAccount, name: vramshare-metrics, namespace: {{ .Release.Namespace }}}
 ---
 apiVersion: v1
 kind: ConfigMap

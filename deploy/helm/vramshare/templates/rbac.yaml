@@ -19,6 +19,9 @@ rules:
 - {apiGroups: [vramshare.io], resources: [gpusharingpolicies], verbs: [list, watch]}
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+# To learn who asks for the metrics, and whether they may.
+- {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+- {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
 # OpenShift admits a privileged pod only with this. Other clusters ignore it.
 - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
 ---

@@ -14,6 +14,8 @@ fn a_busy_gpu_is_shown_and_its_pods_are_explained() {
     top::start_pods(&node);
     top::shows_live_use(&node);
     top::shows_a_tenant_its_own(&node);
+    top::shows_use_only_with_the_documented_role(&node);
+    shell::proxies_are_used_or_passed_by(&node);
     shell::pipes_terminals_and_completions_work(&node);
     explain::pending_pods(&node);
     explain::pods_with_a_node(&node);

@@ -1,10 +1,13 @@
 //! The plugin among other programs.
 
-use std::net::TcpListener;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use e2e::{Node, Outcome, assert_contains, programs};
-use serde_json::json;
+use e2e::{Node, Outcome, assert_contains, eventually, programs};
+use serde_json::{Value, json};
 
 pub fn pipes_terminals_and_completions_work(node: &Node) {
     let two_frames = node.try_sh("kubectl vram top --watch | grep -m 2 -c REQUEST", "");
@@ -27,6 +30,40 @@ pub fn pipes_terminals_and_completions_work(node: &Node) {
         assert!(answer.starts_with(first), "{words}: {answer}");
     }
     assert_contains(&node.sh("source <(kubectl vram completion bash); complete -p kubectl-vram"), "-F");
+}
+
+pub fn proxies_are_used_or_passed_by(node: &Node) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let proxy = listener.local_addr().unwrap();
+    let tunnels = Arc::new(AtomicUsize::new(0));
+    let counter = tunnels.clone();
+    std::thread::spawn(move || {
+        for client in listener.incoming() {
+            counter.fetch_add(1, Ordering::Relaxed);
+            tunnel_to_the_api_server(client.unwrap());
+        }
+    });
+    let shows_use = |variables: &str| {
+        let report: Value = node.sh(&format!("{variables} kubectl vram top -o json")).parse().unwrap();
+        report["gpus"][0]["used"].is_string()
+    };
+    for no_proxy in ["10.200.0.1", "example.com,,10.0.0.0/8,"] {
+        eventually("use is shown", || shows_use(&format!("HTTPS_PROXY=http://{proxy} NO_PROXY={no_proxy}")));
+    }
+    assert_eq!(tunnels.load(Ordering::Relaxed), 0);
+    eventually("use is shown", || shows_use(&format!("https_proxy={proxy} NO_PROXY=example.com")));
+    assert_ne!(tunnels.load(Ordering::Relaxed), 0);
+}
+
+fn tunnel_to_the_api_server(mut client: TcpStream) {
+    let head: Vec<String> =
+        BufReader::new(&client).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+    assert_eq!(head[0], "CONNECT 10.200.0.1:443 HTTP/1.1");
+    let server = TcpStream::connect("10.200.0.1:443").unwrap();
+    client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
+    for (mut from, mut to) in [(client.try_clone().unwrap(), server.try_clone().unwrap()), (server, client)] {
+        std::thread::spawn(move || std::io::copy(&mut from, &mut to).and_then(|_| to.shutdown(Shutdown::Write)));
+    }
 }
 
 #[test]

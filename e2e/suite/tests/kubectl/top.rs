@@ -63,6 +63,14 @@ pub fn shows_a_tenant_its_own(node: &Node) {
     assert_only_the_version_fails(says(node, "doctor -n team --as tenant", &unseen.each_ref().map(String::as_str)));
 }
 
+pub fn shows_use_only_with_the_documented_role(node: &Node) {
+    node.sh("kubectl create clusterrole lister --verb=list --resource=pods,resourceclaims,resourceslices
+        kubectl create clusterrolebinding lister --clusterrole=lister --user=operator");
+    says(node, "top --as operator", &["vllm", "you may not reach the daemon by pods/portforward"]);
+    node.sh("kubectl create rolebinding -n vramshare operator --role=vramshare-usage-reader --user=operator");
+    eventually("use is shown", || json(node, "top --as operator")["gpus"][0]["used"].is_string());
+}
+
 pub fn survives_a_malformed_claim(node: &Node) {
     let devices = manifest::devices(json!({"limit": "16GB\u{1b}[2J", "capacity": "1Gi"}));
     crate::explain::create_unvalidated(node, &manifest::claim("malformed", devices));

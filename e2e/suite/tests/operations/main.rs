@@ -2,6 +2,7 @@
 
 mod examples;
 mod monitoring;
+mod ports;
 mod prometheus;
 
 use serde_json::Value;

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use vramshare_api::Mib;
 
 use crate::prometheus::Prometheus;
-use crate::{documents, items, read};
+use crate::{documents, items, ports, read};
 
 fn tool(arguments: &[&str], input: &str) -> String {
     Outcome::of(Command::new(repo().join("e2e/tools")).args(["kubernetes", "monitoring"]), "").success();
@@ -15,7 +15,11 @@ fn tool(arguments: &[&str], input: &str) -> String {
 }
 
 fn render(values: &str) -> Vec<Value> {
-    documents(&tool(&["helm", "template", "deploy/helm/vramshare", "--kube-version=1.36.0", "--set", values], ""))
+    let chart = "deploy/helm/vramshare";
+    documents(&tool(
+        &["helm", "template", chart, "--namespace=vramshare", "--kube-version=1.36.0", "--set", values],
+        "",
+    ))
 }
 
 /// The PodMonitor, the dashboard's ConfigMap and the PrometheusRule.
@@ -44,6 +48,9 @@ fn the_chart_ships_the_files_unchanged_and_only_when_asked() {
 fn prometheus_follows_a_pod_from_start_to_end() {
     let [pod_monitor, dashboard, rules] = chart_objects();
     let node = Node::up("h100");
+    // The cluster lacks the Operator's CRDs, so only the scraper's account is applied.
+    let is_of_scraper = |object: &&Value| object["metadata"]["name"].as_str().unwrap().starts_with("vramshare-metrics");
+    render("monitoring.podMonitor=true").iter().filter(is_of_scraper).for_each(|object| node.apply(object));
     let prometheus = Prometheus::start(&node, &pod_monitor);
     node.run("tenant", json!({"request": "8Gi", "limit": "12Gi"}));
     let workload = node.workload("tenant", &[]).holding("10Gi");
@@ -57,6 +64,9 @@ fn prometheus_follows_a_pod_from_start_to_end() {
     tool(&["promtool", "check", "metrics"], &in_classic_format(&node.daemon_page("/metrics")));
     every_panel_has_data(&prometheus, &dashboard["data"]["vramshare.json"].as_str().unwrap().parse().unwrap());
     every_alert_is_quiet_and_reads_real_series(&prometheus, items(&rules["spec"]["groups"][0]["rules"]));
+
+    ports::a_pod_learns_nothing_of_others(&node, "tenant");
+    ports::a_flood_costs_only_its_sender(&node, "tenant");
 
     drop(workload);
     node.end("tenant");

@@ -2,7 +2,7 @@
 
 use std::process::{Child, Stdio};
 
-use e2e::{Node, eventually};
+use e2e::{Node, eventually, wait_for};
 use serde_json::{Value, json};
 
 use crate::items;
@@ -31,9 +31,19 @@ impl<'a> Prometheus<'a> {
             let text = rule.to_string().replace("targetLabel", "target_label").replace("sourceLabels", "source_labels");
             text.parse::<Value>().unwrap()
         }));
+        let secret = &endpoint["authorization"]["credentials"];
+        let read_token = format!(
+            "kubectl get secret -n {} {} -o go-template='{{{{index .data {} | base64decode}}}}'",
+            pod_monitor["metadata"]["namespace"], secret["name"], secret["key"]
+        );
+        let token =
+            wait_for("the Secret has its token", || Some(node.try_sh(&read_token, "")).filter(|it| it.code == 0)).text;
         let config = json!({"global": {"scrape_interval": "1s"}, "scrape_configs": [{
             "job_name": "podMonitor/vramshare/vramshare/0",
             "honor_labels": endpoint["honorLabels"],
+            "scheme": endpoint["scheme"],
+            "tls_config": {"insecure_skip_verify": endpoint["tlsConfig"]["insecureSkipVerify"]},
+            "authorization": {"credentials": token},
             "kubernetes_sd_configs": [{"role": "pod", "kubeconfig_file": state.join("kubeconfig"),
                 "selectors": [{"role": "pod", "label": selector.join(",")}]}],
             "relabel_configs": relabelings,

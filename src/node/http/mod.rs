@@ -1,0 +1,7 @@
+//! The daemon's two ports. Every pod can reach them, so none is trusted.
+
+mod connections;
+pub mod pages;
+mod readers;
+pub mod server;
+mod tls;
