@@ -12,9 +12,9 @@ from programs import PROGRAMS, run_verify, verify_command
 from results import NotRun, Results, require
 from session import LIMIT, PROCESS_OVERHEAD, STEP, Session
 
-ROOT = Path("/opt/vramshare")
+ROOT = Path("/.vramshare")
 LEDGER_BYTES = 8192
-EXPORTS_BYTES = 688112
+EXPORTS_BYTES = 696296
 
 
 class Share:
@@ -25,30 +25,29 @@ class Share:
         self.gpu = gpu
         make_private_directory(ROOT)
 
-    def file(self, kind: str, suffix: str = "") -> Path:
-        root = Path("/").stat()
-        path = ROOT / self.gpu.uuid / kind / f"{root.st_dev}-{root.st_ino}{suffix}"
+    def file(self, name: str) -> Path:
+        path = ROOT / self.gpu.uuid / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
         return path
 
     def set_limit(self, mib: int) -> None:
         # Running processes have the file mapped, so it is overwritten and never truncated.
-        with self.file("limits").open("r+b") as file:
+        with self.file("limit").open("r+b") as file:
             file.write(b"VRAMLIM1" + struct.pack("<Q", mib << 20))
 
     def reset(self, limit: int = LIMIT) -> dict[str, str]:
         """Returns the environment of a limited program."""
         self.set_limit(limit)
         # The request and the limit, which are equal for a fixed share.
-        self.file("limits", ".bounds").write_bytes(b"VRAMBND1" + struct.pack("<QQ", limit << 20, limit << 20))
-        self.file("ledgers").write_bytes(bytes(LEDGER_BYTES))
-        self.file("ledgers", ".exports").write_bytes(bytes(EXPORTS_BYTES))
+        self.file("limit.bounds").write_bytes(b"VRAMBND1" + struct.pack("<QQ", limit << 20, limit << 20))
+        self.file("ledger").write_bytes(bytes(LEDGER_BYTES))
+        self.file("ledger.exports").write_bytes(bytes(EXPORTS_BYTES))
         return {**os.environ, "LD_PRELOAD": str(PROGRAMS / "libvramshare.so")}
 
     def charged(self) -> int:
         """What the ledger holds for allocations, in the one process that has made any."""
-        slots: tuple[int, ...] = struct.unpack(f"<{LEDGER_BYTES // 8}Q", self.file("ledgers").read_bytes())[1:]
+        slots: tuple[int, ...] = struct.unpack(f"<{LEDGER_BYTES // 8}Q", self.file("ledger").read_bytes())[1:]
         return max((sum(slots) >> 20) - PROCESS_OVERHEAD, 0)
 
     def verify(self, results: Results) -> str:

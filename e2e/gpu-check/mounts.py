@@ -1,4 +1,4 @@
-"""A directory under /opt that only this process and its children see."""
+"""A directory at the root that only this process and its children see."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from results import NotRun
 
 CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
-MS_BIND, MS_MOVE, MS_REC, MS_PRIVATE = 0x1000, 0x2000, 0x4000, 0x40000
+MS_BIND, MS_MOVE, MS_REC, MS_UNBINDABLE, MS_PRIVATE = 0x1000, 0x2000, 0x4000, 0x20000, 0x40000
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -34,17 +34,26 @@ def unshare_mounts() -> None:
 
 
 def make_private_directory(directory: Path) -> None:
-    """Covers the parent with a tmpfs, and shows its other entries again: Python or CUDA may be among them."""
+    """Moves to a root in a tmpfs, which shows the machine's top directories again beside the new one."""
     try:
         unshare_mounts()
+        working_directory = Path.cwd()
         staging = Path(tempfile.mkdtemp())
         mount("tmpfs", staging, 0, "tmpfs")
-        for entry in directory.parent.iterdir():
-            if entry != directory and entry.exists():
-                twin = staging / entry.name
-                twin.mkdir() if entry.is_dir() else twin.touch()
+        staging.chmod(0o755)
+        # It would otherwise appear again inside itself.
+        mount("", staging, MS_UNBINDABLE)
+        for entry in Path("/").iterdir():
+            twin = staging / entry.name
+            if entry.is_symlink():
+                twin.symlink_to(os.readlink(entry))
+            elif entry != directory and entry.is_dir():
+                twin.mkdir()
                 mount(entry, twin, MS_BIND | MS_REC)
-        mount(staging, directory.parent, MS_MOVE)
+        os.chdir(staging)
+        mount(".", Path("/"), MS_MOVE)
+        os.chroot(".")
+        os.chdir(working_directory)
         staging.rmdir()
         directory.mkdir()
     except OSError as error:

@@ -4,7 +4,7 @@
 //! any rise, and use is read again after a drop, because a borrower can grow until its ceiling has fallen.
 
 use anyhow::Result;
-use vramshare_api::{Borrowing, Mib};
+use vramshare_api::{Borrowing, Bounds, Mib};
 
 use crate::allotment::{Allotment, Allotments, ContainerId, Limits, Reading};
 use crate::ceilings::divide;
@@ -33,12 +33,18 @@ pub trait Executor {
     fn save(&mut self, allotments: &Allotments) -> Result<()>;
 }
 
+/// The request and no loan. That is reserved, so a container can have it whatever the others' ceilings are.
+pub fn first_limits(config: &GpuConfig, bounds: Bounds) -> Limits {
+    let request = bounds.request.min(config.size);
+    if config.enforced { Limits { soft: request, hard: Some(request) } } else { Limits::default() }
+}
+
 /// Decides the next actions, and changes the allotments to what they will be afterwards.
 pub fn step(config: &GpuConfig, allotments: &mut Allotments, reading: Option<&Reading>) -> Vec<Action> {
     let division = divide(config, allotments, reading.unwrap_or(&Reading::unknown(allotments)));
     let limits_of = |id: &ContainerId, allotment: &Allotment| Limits {
-        soft: if config.enforced { allotment.bounds.request.min(config.size) } else { Mib(0) },
         hard: division.ceilings[id],
+        ..first_limits(config, allotment.bounds)
     };
 
     let mut actions = Vec::new();
@@ -129,7 +135,8 @@ fn run(
     let mut actions = step(config, allotments, reading.as_ref()).into_iter();
     while let Some(action) = actions.next() {
         match action {
-            Action::Lower(container, limits) => drop(executor.set(container, limits)?),
+            // A drop that fails holds up nobody else: its container counts as full until a later try works.
+            Action::Lower(container, limits) => drop(executor.set(container, limits)),
             Action::Read => {
                 readings += 1;
                 reading = if readings <= MAX_READINGS { press_and_read(allotments, executor).ok() } else { None };
@@ -148,21 +155,23 @@ fn run(
 /// Sets each lowered ceiling again, and then reads use.
 ///
 /// A container whose ceiling the driver still refuses counts as using the limit that holds instead, since it can take
-/// that much back at any moment.
+/// that much back at any moment. For the same reason, the use of one whose ceiling cannot be set at all is unknown.
 fn press_and_read(allotments: &mut Allotments, executor: &mut impl Executor) -> Result<Reading> {
     let mut still_higher = Vec::new();
+    let mut not_set = Vec::new();
     for (&id, allotment) in allotments.by_container.iter().filter(|(_, allotment)| allotment.has_been_lowered()) {
         let Some(limits) = allotment.limits else { continue };
-        if let Some(in_force) = executor.set(id, limits)?
-            && in_force.bytes() > limits.hard_bytes()
-        {
-            still_higher.push((id, in_force));
+        match executor.set(id, limits) {
+            Ok(Some(in_force)) if in_force.bytes() > limits.hard_bytes() => still_higher.push((id, in_force)),
+            Ok(_) => {}
+            Err(_) => not_set.push(id),
         }
     }
     let mut reading = executor.read()?;
     for (id, in_force) in still_higher {
         reading.by_container.entry(id).and_modify(|used| *used = in_force.max(*used));
     }
+    reading.by_container.retain(|id, _| !not_set.contains(id));
     allotments.foreign = reading.foreign;
     Ok(reading)
 }

@@ -10,7 +10,7 @@ use vramshare_api::{Bounds, Mib};
 
 use crate::allotment::{Allotment, Allotments, ContainerId, Limits, Reading};
 use crate::gpu_config::GpuConfig;
-use crate::rebalance::{Action, Executor, follow_use, is_balanced, rebalance, room, step};
+use crate::rebalance::{Action, Executor, first_limits, follow_use, is_balanced, rebalance, room, step};
 
 const GPU: Mib = Mib::gib(80);
 
@@ -18,8 +18,9 @@ const GPU: Mib = Mib::gib(80);
 enum Event {
     /// A claim is prepared, and its container starts once there is room.
     Reserve(Bounds),
-    /// These two pick one of the running containers.
+    /// These three pick one of the running containers.
     End(usize),
+    GetStuck(usize),
     SetLargestLoan(usize, Mib),
     WatchdogTick,
 }
@@ -33,6 +34,8 @@ struct Model {
     /// As the driver's cgroup limits do. The interposer takes any ceiling.
     refuses_limits_below_use: bool,
     is_calm: bool,
+    /// A container whose ceiling can no longer be set.
+    stuck: Option<ContainerId>,
     random: TestRng,
     containers: BTreeMap<ContainerId, Container>,
     /// The claims whose prepare waits for room, and those whose container is about to start.
@@ -45,6 +48,7 @@ struct Model {
 impl Executor for Model {
     fn set(&mut self, id: ContainerId, limits: Limits) -> Result<Option<Mib>> {
         self.meanwhile()?;
+        ensure!(self.stuck != Some(id), "it is stuck");
         let container = self.containers.get_mut(&id).unwrap();
         let floor = if self.refuses_limits_below_use { container.used } else { Mib(0) };
         container.ceiling = limits.hard.unwrap_or(GPU).max(floor);
@@ -108,6 +112,7 @@ impl Model {
                 self.containers.remove(&id);
                 self.saved.by_container.remove(&id);
             }
+            Event::GetStuck(number) => self.stuck = self.pick(number),
             Event::SetLargestLoan(number, loan) => {
                 let Some(id) = self.pick(number) else { return };
                 let bounds = &mut self.saved.by_container.get_mut(&id).unwrap().bounds;
@@ -131,19 +136,17 @@ impl Model {
         Ok(())
     }
 
-    /// As the hook does. A container whose hook fails does not start.
+    /// As the hook does: the container gets its request with no rebalance, and a loan if the GPU's lock is free.
     fn start_container(&mut self) {
-        let config = self.config();
         let Some(bounds) = self.admitted.pop() else { return };
         self.last_id += 1;
-        let id = ContainerId(self.last_id);
-        self.containers.insert(id, Container { ceiling: Mib(0), used: Mib(0) });
-        let mut allotments = self.saved.clone();
-        allotments.by_container.insert(id, Allotment { bounds, limits: None, grandfathered: Mib(0) });
-        if rebalance(&config, &mut allotments, self).is_err() {
-            self.containers.remove(&id);
-            self.saved.by_container.remove(&id);
-            self.admitted.push(bounds);
+        let (id, request) = (ContainerId(self.last_id), bounds.request);
+        self.containers.insert(id, Container { ceiling: request, used: Mib(0) });
+        let limits = Some(first_limits(&self.config(), bounds));
+        self.saved.by_container.insert(id, Allotment { bounds, limits, grandfathered: request });
+        self.check_the_promise();
+        if self.random.next_u32().is_multiple_of(2) {
+            let _ = rebalance(&self.config(), &mut self.saved.clone(), self);
         }
     }
 }
@@ -154,6 +157,7 @@ fn any_event() -> impl Strategy<Value = Event> {
     prop_oneof![
         3 => bounds.prop_map(|(request, loan)| Event::Reserve(Bounds { request, limit: loan.map(|it| request + it) })),
         1 => (0..8usize).prop_map(Event::End),
+        1 => (0..8usize).prop_map(Event::GetStuck),
         1 => (0..8usize, largest_loan()).prop_map(|(number, loan)| Event::SetLargestLoan(number, loan)),
         3 => Just(Event::WatchdogTick),
     ]
@@ -171,6 +175,7 @@ proptest! {
         let mut model = Model {
             refuses_limits_below_use,
             is_calm: false,
+            stuck: None,
             random,
             containers: BTreeMap::new(),
             waiting: Vec::new(),
@@ -188,6 +193,8 @@ proptest! {
 
         // Left in peace, it comes to rest with every request granted.
         model.is_calm = true;
+        prop_assert!(follow_use(&model.config(), &mut model.saved.clone(), &mut model).is_ok(), "one holds up the rest");
+        model.stuck = None;
         for _ in 0..2 {
             model.happen(Event::WatchdogTick);
         }

@@ -9,7 +9,7 @@ use crate::allotment::{Allotments, ContainerId, Reading};
 use crate::gpu_config::GpuConfig;
 
 /// A cause must apply to this many readings in a row.
-const READINGS: u32 = 3;
+pub const READINGS: u32 = 3;
 /// How long a borrower has to give memory back.
 const GRACE: Duration = Duration::from_secs(10);
 /// Under `Idle` borrowing, a GPU runs short when less than this part of it is free.
@@ -25,16 +25,26 @@ pub enum Cause {
     Pressure,
 }
 
-#[derive(Default)]
-pub struct Judge {
-    streaks: HashMap<(ContainerId, Cause), Streak>,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Verdict {
+    pub container: ContainerId,
+    pub cause: Cause,
+    /// The container is spared if its use has fallen to this, since any deeper recall still has time.
+    pub spared_at: Mib,
 }
 
-/// For how long a cause has applied without a break.
-#[derive(Clone, Copy)]
-struct Streak {
+#[derive(Default)]
+pub struct Judge {
+    /// To how many readings in a row a cause has applied.
+    streaks: HashMap<(ContainerId, Cause), u32>,
+    /// Each container's unanswered recalls, the oldest first.
+    recalls: HashMap<ContainerId, Vec<Recall>>,
+}
+
+/// One drop of a ceiling. Each has a grace of its own.
+struct Recall {
+    ceiling: Mib,
     since: Instant,
-    readings: u32,
 }
 
 impl Judge {
@@ -45,8 +55,9 @@ impl Judge {
         allotments: &Allotments,
         reading: Option<&Reading>,
         now: Instant,
-    ) -> Vec<(ContainerId, Cause)> {
+    ) -> Vec<Verdict> {
         let previous = std::mem::take(&mut self.streaks);
+        self.follow_recalls(allotments, reading.unwrap_or(&Reading::unknown(allotments)), now);
         let Some(reading) = reading else { return Vec::new() };
         let mut verdicts = Vec::new();
         for &container in allotments.by_container.keys() {
@@ -55,16 +66,50 @@ impl Judge {
                 if !cause.applies(config, allotments, reading, container) {
                     continue;
                 }
-                let mut streak = *previous.get(&(container, cause)).unwrap_or(&Streak { since: now, readings: 0 });
-                streak.readings += 1;
+                let streak = previous.get(&(container, cause)).map_or(1, |streak| streak.saturating_add(1));
                 self.streaks.insert((container, cause), streak);
-                if verdict.is_none() && streak.readings >= READINGS && now - streak.since >= cause.grace() {
-                    verdict = Some((container, cause));
+                if streak >= READINGS && verdict.is_none() {
+                    verdict = self.verdict_if_due(container, cause, now);
                 }
             }
             verdicts.extend(verdict);
         }
         verdicts
+    }
+
+    fn follow_recalls(&mut self, allotments: &Allotments, reading: &Reading, now: Instant) {
+        let mut previous = std::mem::take(&mut self.recalls);
+        for (&container, allotment) in &allotments.by_container {
+            let held = allotment.legitimate_use(reading.used_by(container));
+            let Some(ceiling) = allotment.ceiling().filter(|ceiling| *ceiling < held) else { continue };
+            let mut recalls = previous.remove(&container).unwrap_or_default();
+            // A ceiling that has risen again withdraws that much of every recall.
+            for recall in &mut recalls {
+                recall.ceiling = recall.ceiling.max(ceiling);
+            }
+            recalls.dedup_by_key(|recall| recall.ceiling);
+            recalls.retain(|recall| recall.ceiling < held);
+            if recalls.last().is_none_or(|latest| ceiling < latest.ceiling) {
+                recalls.push(Recall { ceiling, since: now });
+            }
+            self.recalls.insert(container, recalls);
+        }
+    }
+
+    fn verdict_if_due(&self, container: ContainerId, cause: Cause, now: Instant) -> Option<Verdict> {
+        let spared_at = match cause {
+            Cause::Recall => self.recalls.get(&container)?.iter().rfind(|recall| now - recall.since >= GRACE)?.ceiling,
+            Cause::Bypass | Cause::Pressure => Mib(0),
+        };
+        Some(Verdict { container, cause, spared_at })
+    }
+}
+
+impl Verdict {
+    /// Whether a later reading still calls for it.
+    pub fn stands(&self, config: &GpuConfig, allotments: &Allotments, reading: &Reading) -> bool {
+        self.cause.applies(config, allotments, reading, self.container)
+            && reading.used_by(self.container).is_some_and(|used| used > self.spared_at)
     }
 }
 
@@ -72,7 +117,7 @@ impl Cause {
     pub const ALL: [Self; 3] = [Self::Bypass, Self::Recall, Self::Pressure];
 
     /// None applies to a container within its request.
-    pub fn applies(self, config: &GpuConfig, allotments: &Allotments, reading: &Reading, id: ContainerId) -> bool {
+    fn applies(self, config: &GpuConfig, allotments: &Allotments, reading: &Reading, id: ContainerId) -> bool {
         let (Some(allotment), Some(used)) = (allotments.by_container.get(&id), reading.used_by(id)) else {
             return false;
         };
@@ -88,10 +133,6 @@ impl Cause {
                     && first_victim(allotments, reading) == Some(id)
             }
         }
-    }
-
-    fn grace(self) -> Duration {
-        if self == Self::Recall { GRACE } else { Duration::ZERO }
     }
 
     /// Its label in the metrics.
@@ -175,7 +216,7 @@ mod tests {
         (0..30).find_map(|second| {
             let now = start + Duration::from_secs(second);
             let verdicts = judge.review(config, &allotments, is_sound(second).then_some(&reading), now);
-            verdicts.first().map(|&(container, cause)| (second, container.0, cause))
+            verdicts.first().map(|verdict| (second, verdict.container.0, verdict.cause))
         })
     }
 
@@ -184,6 +225,45 @@ mod tests {
         let config = unreserved();
         assert_eq!(first_stop(&config, &[[8, 8, 8, 8], [8, 12, 12, 13]], 0, |_| true), Some((2, 1, Cause::Bypass)));
         assert_eq!(first_stop(&config, &[[8, 20, 50, 50]], 0, |_| true), Some((10, 0, Cause::Recall)));
+    }
+
+    /// `state` gives a borrower's ceiling and use at each second, in Gi. Gives the second of its stop.
+    fn stop_of_borrower(state: fn(u64) -> [u64; 2]) -> Option<u64> {
+        let (mut judge, start, id) = (Judge::default(), Instant::now(), ContainerId(1));
+        (0..60).find(|&second| {
+            let [ceiling, used] = state(second).map(Mib::gib);
+            let bounds = Bounds { request: Mib::gib(10), limit: None };
+            let limits = Some(Limits { soft: bounds.request, hard: Some(ceiling) });
+            let by_container = [(id, Allotment { bounds, limits, grandfathered: used.max(ceiling) })].into();
+            let allotments = Allotments { by_container, ..Allotments::default() };
+            let reading = Reading { by_container: [(id, used)].into(), ..Reading::default() };
+            !judge.review(&unreserved(), &allotments, Some(&reading), start + Duration::from_secs(second)).is_empty()
+        })
+    }
+
+    #[test]
+    fn each_drop_of_a_ceiling_has_a_grace_of_its_own() {
+        let answers_both = |second| match second {
+            0..6 => [70, 80],
+            6 => [60, 80],
+            7..13 => [60, 70],
+            _ => [60, 60],
+        };
+        assert_eq!(stop_of_borrower(answers_both), None);
+        let answers_the_first = |second| [if second < 6 { 70 } else { 60 }, if second < 7 { 80 } else { 70 }];
+        assert_eq!(stop_of_borrower(answers_the_first), Some(16));
+        assert_eq!(stop_of_borrower(|second| [70 - second, 80]), Some(10), "further drops give no more time");
+    }
+
+    #[test]
+    fn a_recall_that_is_withdrawn_leaves_nothing_on_the_clock() {
+        assert_eq!(stop_of_borrower(|second| [if second == 8 { 80 } else { 40 }, 70]), Some(19));
+        let mostly_withdrawn_and_answered = |second| match second {
+            0..5 => [40, 70],
+            5..8 => [65, 70],
+            _ => [40, 65],
+        };
+        assert_eq!(stop_of_borrower(mostly_withdrawn_and_answered), Some(18));
     }
 
     #[test]

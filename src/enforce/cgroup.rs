@@ -1,6 +1,7 @@
 //! A container's cgroup, which is its identity here.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -66,7 +67,7 @@ impl Cgroup {
     }
 
     pub fn any_process(&self) -> Option<u32> {
-        fs::read_to_string(self.path.join("cgroup.procs")).ok()?.lines().next()?.parse().ok()
+        BufReader::new(File::open(self.path.join("cgroup.procs")).ok()?).lines().next()?.ok()?.parse().ok()
     }
 
     /// Sends SIGKILL to all its processes, as the kernel's OOM killer does.

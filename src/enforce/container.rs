@@ -68,8 +68,9 @@ impl ConsumerShare {
         Self { claim: claim.into(), index, bounds, limiter, unknown: Map::new() }
     }
 
-    pub fn is_of_same_share(&self, other: &Self) -> bool {
-        self.claim == other.claim && self.index == other.index
+    /// For a container that uses this GPU, although the claim's device is another.
+    pub fn of_trespasser(claim: &str, index: usize) -> Self {
+        Self::new(claim, index, Bounds::fixed(Mib(0)), Limiter::Watchdog)
     }
 
     /// What the GPU's config says that it should have.
@@ -102,6 +103,10 @@ impl LimitedContainer {
         self.shares.iter().map(|share| share.bounds).sum()
     }
 
+    pub fn is_trespassing(&self) -> bool {
+        self.bounds().limit == Some(Mib(0))
+    }
+
     pub fn allotment(&self) -> Allotment {
         Allotment { bounds: self.bounds(), limits: self.limits, grandfathered: self.grandfathered }
     }
@@ -110,8 +115,14 @@ impl LimitedContainer {
         self.limits?.hard
     }
 
-    pub fn holds(&self, share: &ConsumerShare) -> bool {
-        self.shares.iter().any(|own| own.is_of_same_share(share))
+    pub fn holds(&self, claim: &str, index: usize) -> bool {
+        self.shares.iter().any(|own| own.claim == claim && own.index == index)
+    }
+
+    /// Beside any others that it has.
+    pub fn give(&mut self, share: ConsumerShare) {
+        self.shares.retain(|held| held.claim != share.claim || held.index != share.index);
+        self.shares.push(share);
     }
 
     pub fn needs_resize(&self, config: &GpuConfig) -> bool {
@@ -137,10 +148,28 @@ impl LimitedContainer {
         Ok(in_force)
     }
 
+    /// Puts the limits of a container in force whose program has yet to run.
+    pub fn start_with(&mut self, limits: Limits, nvml: &Nvml, gpu: &str, config: &GpuConfig) -> Result<()> {
+        self.set(nvml, gpu, limits, config)?;
+        self.limits = Some(limits);
+        self.grandfathered = limits.hard.unwrap_or(Mib::MAX);
+        Ok(())
+    }
+
     /// The limits as its mechanism has them, or `None` if it has no mechanism.
     pub fn read_back(&self, nvml: &Nvml, gpu: &str) -> Result<Option<Limits>> {
         let Some(operations) = self.best_mechanism() else { return Ok(None) };
         operations.read_back(self.target(nvml, gpu), self.limits.unwrap_or_default()).map(Some)
+    }
+
+    /// It is the container's own word, so it counts only as far as the container could really take it.
+    pub fn pending(&self, nvml: &Nvml, gpu: &str) -> Mib {
+        let pending = self.best_mechanism().map(|operations| operations.pending(self.target(nvml, gpu)));
+        pending.unwrap_or_default().min(self.grandfathered)
+    }
+
+    pub fn can_bypass_its_limit(&self) -> bool {
+        !self.best_mechanism().is_some_and(Operations::cannot_be_bypassed)
     }
 
     pub fn measure(&self, nvml: &Nvml, gpu: &str, listed: Listed) -> Result<Use> {

@@ -3,6 +3,7 @@
 use std::fs::{self, File, Metadata, OpenOptions, Permissions, TryLockError};
 use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -22,27 +23,13 @@ pub enum Durability {
 
 /// Replaces a file whole or not at all. The caller holds the lock that covers it.
 pub fn replace(path: &Path, content: &[u8], mode: u32, durability: Durability) -> Result<Stamp> {
-    replace_by(path, mode, durability, |file| file.write_all(content))
-}
-
-/// The same for a file of zeros, which takes no space until it is written.
-pub fn replace_with_zeros(path: &Path, length: u64, mode: u32) -> Result<Stamp> {
-    replace_by(path, mode, Durability::UntilReboot, |file| file.set_len(length))
-}
-
-fn replace_by(
-    path: &Path,
-    mode: u32,
-    durability: Durability,
-    fill: impl FnOnce(&mut File) -> io::Result<()>,
-) -> Result<Stamp> {
     let mut staged = path.as_os_str().to_owned();
     staged.push(STAGED_SUFFIX);
     let staged = Path::new(&staged);
     let write = || {
         let mut file = create_staged(staged)?;
         file.set_permissions(Permissions::from_mode(mode))?;
-        fill(&mut file)?;
+        file.write_all(content)?;
         let stamp = Stamp::from(file.metadata()?);
         // A program that is still open for writing cannot be run.
         drop(file);
@@ -55,7 +42,7 @@ fn replace_by(
     write().inspect_err(|_| drop(fs::remove_file(staged))).with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// Creation is exclusive, so it follows no link. That matters where a container can write too.
+/// Creation is exclusive, so it follows no link.
 fn create_staged(staged: &Path) -> io::Result<File> {
     match File::create_new(staged) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => fs::remove_file(staged)?,
@@ -87,9 +74,13 @@ fn directory_of(path: &Path) -> &Path {
 
 /// For naming a file after its content, so that an upgrade puts the new one beside the one in use.
 pub fn digest(content: &[u8]) -> String {
+    format!("{:016x}", hash(content))
+}
+
+fn hash(content: &[u8]) -> u64 {
     let mut hasher = DefaultHasher::new();
     hasher.write(content);
-    format!("{:016x}", hasher.finish())
+    hasher.finish()
 }
 
 /// Turns "no such file" into `None`.
@@ -138,11 +129,27 @@ impl From<Metadata> for Stamp {
     }
 }
 
-/// Takes the lock at `path`, which is held until the file is dropped. Without a timeout it waits until that is free.
-pub fn lock(path: &Path, timeout: Option<Duration>) -> Result<File> {
+pub fn create_if_missing(path: &Path) -> Result<File> {
     let open = || OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path);
     let file = open().or_else(|_| fs::create_dir_all(directory_of(path)).and_then(|()| open()));
-    let file = file.with_context(|| format!("cannot open {}", path.display()))?;
+    file.with_context(|| format!("cannot open {}", path.display()))
+}
+
+/// Waits for the lock of one name. Each name has a byte of the file, so no lock leaves anything to clean up.
+pub fn lock_by_name(path: &Path, name: &str) -> Result<File> {
+    let file = create_if_missing(path)?;
+    let byte = (hash(name.as_bytes()) >> 2) as i64;
+    let range = libc::flock { l_type: libc::F_WRLCK as i16, l_whence: 0, l_start: byte, l_len: 1, l_pid: 0 };
+    // SAFETY: the command reads a `flock`.
+    if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLKW, &range) } != 0 {
+        bail!("cannot lock {}: {}", path.display(), io::Error::last_os_error());
+    }
+    Ok(file)
+}
+
+/// Takes the lock at `path`, which is held until the file is dropped. Without a timeout it waits until that is free.
+pub fn lock(path: &Path, timeout: Option<Duration>) -> Result<File> {
+    let file = create_if_missing(path)?;
     let Some(timeout) = timeout else {
         file.lock().with_context(|| format!("cannot lock {}", path.display()))?;
         return Ok(file);

@@ -1,7 +1,7 @@
 //! A GPU's config and its containers, in files that last until a reboot.
 //!
 //! The daemon replaces the config without the GPU's lock, so that unprepare never waits for a stuck NVML call. The
-//! containers change only under that lock, and whoever takes it reads the config afterwards.
+//! list of containers changes only under that lock, and whoever takes it reads the config afterwards.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -15,6 +15,7 @@ use vramshare_api::Mib;
 use vramshare_core::allotment::{Allotments, ContainerId};
 use vramshare_core::gpu_config::GpuConfig;
 
+use crate::arrivals::{Arrivals, Arrived};
 use crate::cgroup::Cgroup;
 use crate::container::LimitedContainer;
 use crate::files::{self, Durability, Stamp};
@@ -22,6 +23,7 @@ use crate::mechanism::Limiter;
 
 const CONFIG: &str = "terms.v1.json";
 const CONTAINERS: &str = "holders.v1.json";
+const NEEDS_SEARCH: &str = "needs-search";
 
 #[derive(Clone)]
 pub struct GpuStateDir {
@@ -57,11 +59,36 @@ impl GpuStateDir {
     }
 
     pub fn write_config(&self, config: &GpuConfig) -> Result<()> {
+        if !config.enforced {
+            self.set_needs_search(true)?;
+        }
         self.write(CONFIG, config)
     }
 
+    /// Whether containers may run that are not listed, as after the kill switch, until the watchdog has looked for them.
+    pub fn needs_search(&self) -> bool {
+        self.directory.join(NEEDS_SEARCH).exists()
+    }
+
+    pub fn set_needs_search(&self, needs_search: bool) -> Result<()> {
+        let path = self.directory.join(NEEDS_SEARCH);
+        if needs_search { files::create_if_missing(&path).map(drop) } else { files::remove(&path) }
+    }
+
+    pub fn arrivals(&self) -> Arrivals {
+        Arrivals::new(&self.directory)
+    }
+
+    /// With those that have arrived.
     pub fn containers(&self) -> Result<Containers> {
-        Ok(self.read(CONTAINERS)?.unwrap_or_default())
+        let (listed, arrived) = self.listed_and_arrived()?;
+        Ok(listed.with(&arrived))
+    }
+
+    /// An arrival is removed after the list has it, so reading in this order misses none.
+    pub(crate) fn listed_and_arrived(&self) -> Result<(Containers, Arrived)> {
+        let arrived = self.arrivals().read()?;
+        Ok((self.read(CONTAINERS)?.unwrap_or_default(), arrived))
     }
 
     /// The caller holds the GPU's lock.
@@ -77,10 +104,11 @@ impl GpuStateDir {
     pub fn may_have_borrowers(&self) -> bool {
         let Ok(_lock) = self.lock(Some(Duration::ZERO)) else { return true };
         let Ok(containers) = self.containers() else { return true };
-        containers.running.iter().any(|container| {
+        let may_borrow = |container: &LimitedContainer| {
             let bounds = container.bounds();
             bounds.may_borrow() || container.grandfathered > bounds.request
-        })
+        };
+        self.needs_search() || containers.running.iter().any(may_borrow)
     }
 
     /// Forgets containers that cannot be read, so that they can be found again.
@@ -114,6 +142,38 @@ impl Containers {
     /// Empty if no container runs in this cgroup.
     pub fn limiters_of(&self, cgroup: &Cgroup) -> Vec<&Limiter> {
         self.get(ContainerId(cgroup.inode)).map(LimitedContainer::limiters).unwrap_or_default()
+    }
+
+    /// The containers that run with a share, other than the one in `cgroup`.
+    pub fn other_consumers(&self, cgroup: &Cgroup, claim: &str, index: usize) -> Vec<&LimitedContainer> {
+        let is_other = |container: &&LimitedContainer| container.cgroup != *cgroup && container.holds(claim, index);
+        self.running.iter().filter(is_other).filter(|container| container.cgroup.is_alive()).collect()
+    }
+
+    pub(crate) fn with(mut self, arrived: &Arrived) -> Self {
+        for arrival in &arrived.containers {
+            self.add(arrival);
+        }
+        // A predecessor that has ended must not count against the share a second time.
+        let shares: Vec<_> = arrived.containers.iter().flat_map(|arrival| &arrival.shares).collect();
+        self.retire(|it| shares.iter().any(|share| it.holds(&share.claim, share.index)) && !it.cgroup.is_alive());
+        self
+    }
+
+    /// Changes nothing for an arrival that has been added before.
+    fn add(&mut self, arrival: &LimitedContainer) {
+        let mut all = self.running.iter_mut().chain(&mut self.ended);
+        let Some(known) = all.find(|known| known.cgroup == arrival.cgroup) else {
+            return self.running.push(arrival.clone());
+        };
+        for share in &arrival.shares {
+            if !known.holds(&share.claim, share.index) {
+                known.give(share.clone());
+                known.grandfathered = known.grandfathered.max(known.bounds().request);
+                // The hook and a rebalance may both have set its limits, in either order.
+                known.limits = None;
+            }
+        }
     }
 
     /// Moves the containers for which `has_ended` is true to `ended`.

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use vramshare_api::Mib;
 use vramshare_core::allotment::{Allotments, ContainerId, Limits, Reading};
 use vramshare_core::gpu_config::GpuConfig;
 use vramshare_core::rebalance::{self, Executor};
 
+use crate::arrivals::Arrived;
 use crate::cgroup::Cgroup;
 use crate::container::{ConsumerShare, ContainerName, LimitedContainer};
 use crate::gpu_state::{Containers, GpuStateDir};
@@ -24,48 +25,43 @@ pub struct LockedGpu<'a> {
     pub containers: Containers,
     /// As the file has them.
     saved: Containers,
+    arrived: Arrived,
     _lock: File,
 }
 
 impl<'a> LockedGpu<'a> {
-    /// Without a timeout it waits for as long as it takes.
-    pub fn lock(directory: &'a GpuStateDir, nvml: &'a Nvml, timeout: Option<Duration>) -> Result<Self> {
-        let lock = directory.lock(timeout)?;
-        let containers = directory.containers()?;
-        Ok(Self { directory, nvml, config: directory.config()?, saved: containers.clone(), containers, _lock: lock })
+    pub fn lock(directory: &'a GpuStateDir, nvml: &'a Nvml, timeout: Duration) -> Result<Self> {
+        let lock = directory.lock(Some(timeout))?;
+        let (saved, arrived) = directory.listed_and_arrived()?;
+        let containers = saved.clone().with(&arrived);
+        Ok(Self { directory, nvml, config: directory.config()?, containers, saved, arrived, _lock: lock })
     }
 
-    /// The running containers, other than the one in `cgroup`, that hold the same share.
-    pub fn other_consumers(&mut self, cgroup: &Cgroup, share: &ConsumerShare) -> Vec<ContainerName> {
-        let is_other = |container: &LimitedContainer| container.cgroup != *cgroup && container.holds(share);
-        self.containers.retire(|container| is_other(container) && !container.cgroup.is_alive());
-        let others = self.containers.running.iter().filter(|container| is_other(container));
-        others.map(|container| container.name.clone()).collect()
-    }
-
-    /// Gives a container a share, beside any that it has. [`Self::rebalance`] then sets its limits.
-    pub fn register(&mut self, name: &ContainerName, cgroup: &Cgroup, share: ConsumerShare) -> &mut LimitedContainer {
+    /// Gives a share to a container that ran without limits. What it took then is recalled with the usual grace.
+    pub fn adopt(&mut self, name: &ContainerName, cgroup: &Cgroup, share: ConsumerShare) -> Result<()> {
+        let has_uncharged = share.limiter.operations().is_some_and(|operations| operations.misses_earlier_memory());
+        self.containers.retire(|other| other.holds(&share.claim, share.index) && !other.cgroup.is_alive());
         let running = &mut self.containers.running;
         let known = running.extract_if(.., |container| container.cgroup == *cgroup).next();
-        let mut container = known.unwrap_or_else(|| LimitedContainer::new(name.clone(), cgroup.clone()));
-        container.shares.retain(|held| !held.is_of_same_share(&share));
-        container.shares.push(share);
+        let container = running.push_mut(known.unwrap_or_else(|| LimitedContainer::new(name.clone(), cgroup.clone())));
+        container.give(share);
         container.limits = None;
-        running.push_mut(container)
-    }
-
-    /// The same for a container that ran without limits. What it took then is recalled with the usual grace.
-    pub fn register_running(&mut self, name: &ContainerName, cgroup: &Cgroup, share: ConsumerShare) -> Result<()> {
-        let has_uncharged = share.limiter.operations().is_some_and(|operations| operations.misses_earlier_memory());
-        let container = self.register(name, cgroup, share);
         container.grandfathered = Mib::MAX;
         if has_uncharged {
             container.uncharged = Some(Mib(0));
-            // Without a reading the watchdog still holds it to its ceiling.
-            let changed = self.update_uncharged().unwrap_or_default();
-            self.set_again(&changed)?;
         }
-        Ok(())
+        // Without a reading the watchdog still holds it to its ceiling.
+        let changed = self.update_uncharged().unwrap_or_default();
+        self.rebalance().and(self.set_again(&changed))
+    }
+
+    /// Stores the containers as they are, with those that have arrived.
+    pub fn save_containers(&mut self) -> Result<()> {
+        if self.containers != self.saved {
+            self.directory.write_containers(&self.containers)?;
+            self.saved = self.containers.clone();
+        }
+        std::mem::take(&mut self.arrived).remove()
     }
 
     /// Gives every container the amounts and the ceiling that the config calls for.
@@ -87,6 +83,8 @@ impl<'a> LockedGpu<'a> {
 
     /// How much can be reserved beside what borrowers hold or can take.
     pub fn room(&mut self) -> Result<Mib> {
+        let is_incomplete = self.config.enforced && self.directory.needs_search();
+        ensure!(!is_incomplete, "the containers on {} are still being looked for", self.directory.gpu);
         self.decide(rebalance::room)
     }
 
@@ -95,14 +93,15 @@ impl<'a> LockedGpu<'a> {
         Meter::default().read(self.nvml, &self.directory.gpu, self.config.size, &self.containers.running)
     }
 
-    /// Sets these containers' limits again as they are stored.
+    /// Sets these containers' limits again as they are stored. One that fails does not hold up the rest.
     pub fn set_again(&mut self, containers: &[ContainerId]) -> Result<()> {
+        let mut outcome = Ok(());
         for &id in containers {
             if let Some(limits) = self.containers.get(id).and_then(|container| container.limits) {
-                self.set(id, limits)?;
+                outcome = outcome.and(self.set(id, limits).map(drop));
             }
         }
-        Ok(())
+        outcome
     }
 
     /// Forgets the ended containers whose cgroups are gone, and gives the failures of cleaning up after them.
@@ -182,11 +181,7 @@ impl Executor for LockedGpu<'_> {
 
     fn save(&mut self, allotments: &Allotments) -> Result<()> {
         self.containers.set_allotments(allotments);
-        if self.containers != self.saved {
-            self.directory.write_containers(&self.containers)?;
-            self.saved = self.containers.clone();
-        }
-        Ok(())
+        self.save_containers()
     }
 }
 

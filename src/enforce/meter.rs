@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Error, Result, anyhow};
 use vramshare_api::Mib;
 use vramshare_core::allotment::{ContainerId, Reading};
 
 use crate::cgroup;
 use crate::container::LimitedContainer;
-use crate::mechanism::operations::Listed;
+use crate::mechanism::operations::{Listed, Use};
 use crate::nvml::Nvml;
 
 #[derive(Default)]
@@ -23,6 +23,8 @@ pub struct Usage {
     pub processes: BTreeMap<ContainerId, u64>,
     /// Processes that belong to no limited container, and that the previous reading did not list.
     pub new_unattributed_pids: Vec<u32>,
+    /// The containers whose use is unknown or known only in part, each with the reason.
+    pub failures: BTreeMap<ContainerId, Error>,
 }
 
 /// Reads usage, and remembers the cgroup of each process from one reading to the next.
@@ -35,6 +37,7 @@ pub struct Meter {
 #[derive(Default)]
 struct Attribution {
     by_container: HashMap<ContainerId, Processes>,
+    all_bytes: u64,
     foreign_bytes: u64,
     new_unattributed_pids: Vec<u32>,
 }
@@ -43,16 +46,19 @@ struct Attribution {
 struct Processes {
     count: u64,
     bytes: u64,
+    has_unknown_use: bool,
 }
 
 impl Meter {
-    /// Fails on an implausible reading. `size` is the GPU's usable memory.
+    /// `size` is the GPU's usable memory. A process or container that cannot be measured does not spoil the rest.
     pub fn read(&mut self, nvml: &Nvml, gpu: &str, size: Mib, containers: &[LimitedContainer]) -> Result<Usage> {
-        let processes = nvml.processes(gpu)?;
-        let all_listed = Mib::ceil(processes.iter().fold(0, |sum: u64, (_, bytes)| sum.saturating_add(*bytes)));
-        // NVML gives u64::MAX where it cannot tell. A little excess is memory that the driver counts as its own too.
-        ensure!(all_listed <= size + Mib::gib(1), "NVML reports more use than {gpu} has memory");
-        let attribution = self.attribute(processes, containers);
+        // Only under a ceiling that has dropped can pending memory be in another's way. It is read before the list, to
+        // which it moves once it is granted.
+        let lowered = containers.iter().filter(|container| container.allotment().has_been_lowered());
+        let pending: HashMap<ContainerId, Mib> = lowered.map(|it| (it.id(), it.pending(nvml, gpu))).collect();
+
+        let attribution = self.attribute(nvml.processes(gpu)?, size, containers);
+        let all_listed = Mib::ceil(attribution.all_bytes);
         let on_the_gpu = nvml.memory(gpu)?.map(|memory| memory.used);
         let unlisted = on_the_gpu.unwrap_or(size) - all_listed;
 
@@ -62,24 +68,31 @@ impl Meter {
         for container in containers {
             let id = container.id();
             let processes = attribution.by_container.get(&id).copied().unwrap_or_default();
+            if processes.has_unknown_use && container.can_bypass_its_limit() {
+                usage.failures.insert(id, anyhow!("NVML gives no figure for a process"));
+            }
+            let unlisted = unlisted + pending.get(&id).copied().unwrap_or_default();
             let listed = Listed { used: Mib::ceil(processes.bytes), processes: processes.count, unlisted };
-            let measured = container.measure(nvml, gpu, listed)?;
-            usage.reading.total = usage.reading.total + (measured.used - listed.used);
-            usage.reading.by_container.insert(id, measured.used);
-            usage.uncharged.insert(id, measured.uncharged);
-            usage.processes.insert(id, processes.count);
+            match container.measure(nvml, gpu, listed) {
+                Ok(measured) => usage.add(id, listed, measured),
+                Err(error) => drop(usage.failures.insert(id, error)),
+            }
         }
         let explained: Mib = usage.reading.by_container.values().copied().sum();
         usage.unexplained = on_the_gpu.map(|used| used - explained);
         Ok(usage)
     }
 
-    fn attribute(&mut self, processes: Vec<(u32, u64)>, containers: &[LimitedContainer]) -> Attribution {
+    fn attribute(&mut self, processes: Vec<(u32, u64)>, size: Mib, containers: &[LimitedContainer]) -> Attribution {
         let ids: HashMap<&Path, ContainerId> =
             containers.iter().map(|container| (&*container.cgroup.path, container.id())).collect();
         let mut remembered = std::mem::take(&mut self.cgroups);
         let mut attribution = Attribution::default();
         for (pid, bytes) in processes {
+            // NVML gives u64::MAX where it cannot tell. A little excess is memory that the driver counts as its own too.
+            let is_known = Mib::ceil(bytes) <= size + Mib::gib(1);
+            let bytes = if is_known { bytes } else { 0 };
+            attribution.all_bytes = attribution.all_bytes.saturating_add(bytes);
             let known = remembered.remove(&pid);
             let is_new = known.is_none();
             // A process that has ended has no cgroup.
@@ -87,9 +100,10 @@ impl Meter {
             if let Some(&id) = cgroup.ancestors().find_map(|ancestor| ids.get(ancestor)) {
                 let processes = attribution.by_container.entry(id).or_default();
                 processes.count += 1;
-                processes.bytes += bytes;
+                processes.bytes = processes.bytes.saturating_add(bytes);
+                processes.has_unknown_use |= !is_known;
             } else {
-                attribution.foreign_bytes += bytes;
+                attribution.foreign_bytes = attribution.foreign_bytes.saturating_add(bytes);
                 if is_new {
                     attribution.new_unattributed_pids.push(pid);
                 }
@@ -97,5 +111,14 @@ impl Meter {
             self.cgroups.insert(pid, cgroup);
         }
         attribution
+    }
+}
+
+impl Usage {
+    fn add(&mut self, id: ContainerId, listed: Listed, measured: Use) {
+        self.reading.total = self.reading.total + (measured.used - listed.used);
+        self.reading.by_container.insert(id, measured.used);
+        self.uncharged.insert(id, measured.uncharged);
+        self.processes.insert(id, listed.processes);
     }
 }

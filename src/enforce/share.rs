@@ -16,14 +16,15 @@ use vramshare_core::prepared::{Resources, share_key};
 pub const REQUEST_VARIABLE: &str = "NVIDIA_GPU_MEMORY_REQUEST";
 pub const LIMIT_VARIABLE: &str = "NVIDIA_GPU_MEMORY_LIMIT";
 
-/// An empty directory is mounted at `MARKERS/<claim UID>.<index>` for each share that a container has.
+/// Everything that we mount in a container lies here, apart from the loaders' lists.
+pub const CONTAINER_DIRECTORY: &str = vramshare_interposer::layout::ROOT;
+
+/// Where an empty directory is mounted for each share that a container has.
 ///
 /// Only the runtime can make that mount, so it tells the hook which of a claim's shares a container got, and lets the
 /// daemon find containers that ran no hook.
-pub const MARKERS: &str = "/opt/vramshare/shares";
-
 pub fn marker(claim: &str, index: usize) -> String {
-    format!("{MARKERS}/{}", share_key(claim, index))
+    format!("{CONTAINER_DIRECTORY}/shares/{}", share_key(claim, index))
 }
 
 /// The directory that holds the mechanisms' files for a claim's containers.

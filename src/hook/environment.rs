@@ -6,11 +6,15 @@ use vramshare_core::allotment::Limits;
 use vramshare_enforce::cgroup::Cgroup;
 use vramshare_enforce::nvml::Nvml;
 use vramshare_enforce::share::{LIMIT_VARIABLE, REQUEST_VARIABLE};
+use vramshare_enforce::startup::Process;
 
 use crate::oci::State;
+use crate::timeout::{self, Wait};
 
 pub fn apply(gpus: &[String], state: &State, nvml: &Nvml) -> Result<()> {
-    let Some(limits) = limits(&state.config()?.process.env.clone().unwrap_or_default())? else {
+    let limits = limits(&state.config()?.process)?;
+    timeout::note(Wait::Driver);
+    let Some(limits) = limits else {
         // A container that asks for no limit must start on any host, so this may fail.
         let clear = |cgroup: Cgroup| gpus.iter().try_for_each(|gpu| nvml.clear_limits(gpu, &cgroup.path));
         let _ = Cgroup::of_process(state.pid).and_then(clear);
@@ -20,9 +24,9 @@ pub fn apply(gpus: &[String], state: &State, nvml: &Nvml) -> Result<()> {
     gpus.iter().try_for_each(|gpu| nvml.set_limits(gpu, &cgroup.path, limits))
 }
 
-fn limits(environment: &[String]) -> Result<Option<Limits>> {
-    let request = amount(environment, REQUEST_VARIABLE)?;
-    let hard = amount(environment, LIMIT_VARIABLE)?;
+fn limits(process: &Process) -> Result<Option<Limits>> {
+    let request = amount(process, REQUEST_VARIABLE)?;
+    let hard = amount(process, LIMIT_VARIABLE)?;
     let Some(soft) = request.or(hard) else { return Ok(None) };
     ensure!(
         hard.is_none_or(|hard| soft <= hard),
@@ -32,14 +36,12 @@ fn limits(environment: &[String]) -> Result<Option<Limits>> {
     Ok(Some(Limits { soft, hard }))
 }
 
-/// Of several values the last counts, as it does for the container's process.
-fn amount(environment: &[String], name: &str) -> Result<Option<Mib>> {
-    let value = environment.iter().rev().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='));
+fn amount(process: &Process, name: &str) -> Result<Option<Mib>> {
     let read = |value: &str| {
         let amount = value.trim().parse().ok().map(Mib).filter(|amount| *amount <= Mib::MAX);
         amount.with_context(|| format!("{name} is {value:?}; give a whole number of MiB, such as 8192 for 8Gi"))
     };
-    value.map(read).transpose()
+    process.variable(name).map(read).transpose()
 }
 
 #[cfg(test)]
@@ -48,7 +50,8 @@ mod tests {
 
     fn read(entries: &str) -> Result<Option<(u64, Option<u64>)>> {
         let environment: Vec<String> = entries.split(';').map(|entry| format!("NVIDIA_GPU_MEMORY_{entry}")).collect();
-        Ok(limits(&environment)?.map(|limits| (limits.soft.0, limits.hard.map(|hard| hard.0))))
+        let process = serde_json::from_value(serde_json::json!({"env": environment}))?;
+        Ok(limits(&process)?.map(|limits| (limits.soft.0, limits.hard.map(|hard| hard.0))))
     }
 
     #[test]

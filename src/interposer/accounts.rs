@@ -37,6 +37,13 @@ impl Shares {
         }
     }
 
+    #[inline(always)]
+    fn settle(&mut self, reservation: Reservation, held: u64) {
+        if let Some(share) = self.get(reservation.gpu) {
+            share.settle(reservation.bytes, held);
+        }
+    }
+
     fn exports(&mut self, gpu: Gpu) -> Option<&Exports> {
         self.get(gpu)?.exports()
     }
@@ -101,7 +108,7 @@ impl Accounts {
     }
 
     pub fn cancel(&mut self, reservation: Reservation) {
-        self.shares.exchange(reservation.gpu, reservation.bytes, 0);
+        self.shares.settle(reservation, 0);
     }
 
     /// Turns a reservation into memory of the size that the driver really granted.
@@ -112,9 +119,7 @@ impl Accounts {
             .objects
             .add_child(name, parent, Some(Memory::new(bytes)), self.shares.releaser(fd))
             .map_or(0, |()| bytes);
-        if held != reservation.bytes {
-            self.shares.exchange(reservation.gpu, reservation.bytes, held);
-        }
+        self.shares.settle(reservation, held);
     }
 
     /// False if the memory does not fit the limit.

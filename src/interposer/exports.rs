@@ -8,12 +8,13 @@
 //! it, its payer, until that frees it or ends. From then on the entry counts, until no lock is left. So it is charged once.
 
 use core::ffi::c_int;
-use core::sync::atomic::Ordering::SeqCst;
+use core::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
 use crate::held_locks;
 use crate::layout::{
-    CONTROL_DEVICE, ENTRIES, ENTRIES_OFFSET, ENTRY_BYTES, EXPORTS_BYTES, RANGE, SLOTS, is_start_of_range,
+    CONTROL_DEVICE, ENTRIES, ENTRIES_OFFSET, ENTRY_BYTES, EXPORTS_BYTES, PENDING_OFFSET, RANGE, SLOTS,
+    is_start_of_range,
 };
 use crate::objects::Memory;
 use crate::rm::{Handle, Name};
@@ -35,6 +36,8 @@ struct Content {
     /// How many entries have ever been used.
     high_water: AtomicUsize,
     ranges_given: AtomicU64,
+    /// By slot. No list of the driver's shows this memory yet, and the node must not give it to another container.
+    pending: [AtomicU64; SLOTS],
     /// By slot, the clients that have allocated. They tell whose memory another process has duplicated.
     clients: [[AtomicU32; CLIENTS_PER_PROCESS]; SLOTS],
     entries: [Entry; ENTRIES],
@@ -57,6 +60,7 @@ struct Entry {
 const _: () = assert!(
     size_of::<Content>() == EXPORTS_BYTES
         && size_of::<Entry>() == ENTRY_BYTES
+        && core::mem::offset_of!(Content, pending) == PENDING_OFFSET
         && core::mem::offset_of!(Content, entries) == ENTRIES_OFFSET
 );
 
@@ -110,6 +114,14 @@ impl Exports {
         unowned.fold(0, |sum, (_, entry)| sum.saturating_add(entry.bytes.load(SeqCst)))
     }
 
+    /// Replaces `old` pending bytes by `new` ones. Only this process writes its word.
+    #[inline(always)]
+    pub fn exchange_pending(&self, old: u64, new: u64) {
+        if let Some(pending) = self.content().pending.get(self.slot) {
+            pending.store(pending.load(Relaxed).wrapping_sub(old).wrapping_add(new), Release);
+        }
+    }
+
     #[inline(always)]
     pub fn note_own_client(&mut self, client: Handle) {
         if core::mem::replace(&mut self.latest_client, client) != client && self.slot_of(client) != Some(self.slot) {
@@ -138,6 +150,7 @@ impl Exports {
         for (_, entry) in self.entries() {
             let _ = entry.payer.compare_exchange(slot as u64 + 1, NO_PAYER, SeqCst, SeqCst);
         }
+        self.content().pending.get(slot).into_iter().for_each(|pending| pending.store(0, SeqCst));
         self.content().clients.get(slot).into_iter().flatten().for_each(|client| client.store(0, SeqCst));
     }
 

@@ -1,14 +1,12 @@
 //! The files through which the node tells the library a container's limits.
 //!
-//! For each limited GPU a container has two mounts: `ROOT/<GPU UUID>/limits`, read-only, and `ROOT/<GPU UUID>/ledgers`.
-//! They belong to a claim, which several containers may hold, so each container has a file of its own in both. The file
-//! is named `<st_dev>-<st_ino>`, in decimal, after the container's root directory. Beside each lies a second
-//! file, named with a suffix. The hook of release 0.1.0 made neither, so the library can do without them.
+//! For each limited GPU a container has a small tmpfs at `ROOT/<GPU UUID>`. In it are the limit, which is a file of the
+//! node's mounted read-only, and the ledger. Beside each lies a second file, named with a suffix.
 
-pub const ROOT: &str = "/opt/vramshare";
-pub const LIBRARY_PATH: &str = "/opt/vramshare/libvramshare.so";
-pub const LIMITS: &str = "limits";
-pub const LEDGERS: &str = "ledgers";
+pub const ROOT: &str = "/.vramshare";
+pub const LIBRARY_PATH: &str = "/.vramshare/libvramshare.so";
+pub const LIMIT: &str = "limit";
+pub const LEDGER: &str = "ledger";
 
 pub const BOUNDS_SUFFIX: &str = ".bounds";
 pub const EXPORTS_SUFFIX: &str = ".exports";
@@ -20,7 +18,9 @@ pub const SLOTS: usize = LEDGER_BYTES / 8 - 1;
 
 /// A new table of exports is this many zero bytes, which any user may write. It starts with the count of entries.
 pub const EXPORTS_BYTES: usize = ENTRIES_OFFSET + ENTRIES * ENTRY_BYTES;
-pub const ENTRIES_OFFSET: usize = 16 + SLOTS * 32;
+/// Here is a word for each slot, with the bytes that its process is asking the driver for.
+pub const PENDING_OFFSET: usize = 16;
+pub const ENTRIES_OFFSET: usize = PENDING_OFFSET + SLOTS * (8 + 32);
 pub const ENTRIES: usize = 16384;
 /// An entry starts with three words: its lock, its bytes, and its payer's slot plus one.
 pub const ENTRY_BYTES: usize = 40;

@@ -53,16 +53,18 @@ impl Ledger {
     }
 
     /// Charges `bytes` if the container then stays within `limit`.
-    pub fn reserve(&mut self, bytes: u64, limit: u64) -> bool {
+    ///
+    /// The limit is read again after the charge, so a node that lowers it either sees the charge or prevents it.
+    pub fn reserve(&mut self, bytes: u64, limit: impl Fn() -> u64) -> bool {
         for attempt in 0..ATTEMPTS {
             // Looking first keeps a hopeless request from standing in the way of others.
-            let fits = |used: u64| used.saturating_add(bytes) <= limit;
+            let fits = |used: u64| used.saturating_add(bytes) <= limit();
             if !fits(self.sum()) && !fits(self.used()) {
                 return false;
             }
             // Of two racers, at least one sees the other's store. Both may, and then both try again.
             self.publish(self.charged.wrapping_add(bytes), SeqCst);
-            if self.sum() <= limit {
+            if self.sum() <= limit() {
                 return true;
             }
             self.exchange(bytes, 0);
@@ -198,7 +200,7 @@ mod tests {
                 match step {
                     Step::Reserve { bytes, limit } => {
                         let fits = used + bytes <= limit;
-                        prop_assert_eq!(ledger.reserve(bytes, limit), fits);
+                        prop_assert_eq!(ledger.reserve(bytes, || limit), fits);
                         model[process].extend(fits.then_some(bytes));
                     }
                     Step::ReleaseLatest => ledger.exchange(model[process].pop().unwrap_or(0), 0),
@@ -215,7 +217,7 @@ mod tests {
         let race = || {
             let mut ledger = Ledger::join(path(&file)).unwrap();
             for _ in 0..20_000 {
-                if ledger.reserve(60, 100) {
+                if ledger.reserve(60, || 100) {
                     assert_eq!(held.fetch_add(60, SeqCst), 0);
                     grants.fetch_add(1, SeqCst);
                     held.fetch_sub(60, SeqCst);
@@ -231,20 +233,27 @@ mod tests {
     fn a_process_stopped_while_clearing_a_slot_blocks_nobody() {
         let file = new_file();
         let mut survivor = Ledger::join(path(&file)).unwrap();
-        assert!(Ledger::join(path(&file)).unwrap().reserve(100, 100));
+        assert!(Ledger::join(path(&file)).unwrap().reserve(100, || 100));
         let stopped = File::open(path(&file).as_c_str(), Access::Read).unwrap();
         stopped.lock_byte(1, Lock::Shared).unwrap();
-        assert!(survivor.reserve(100, 100));
+        assert!(survivor.reserve(100, || 100));
         assert_eq!(Ledger::join(path(&file)).unwrap().slot, 2);
+    }
+
+    #[test]
+    fn a_limit_that_drops_during_a_charge_refuses_it() {
+        let file = new_file();
+        let limit = core::cell::Cell::new(100);
+        assert!(!Ledger::join(path(&file)).unwrap().reserve(70, || limit.replace(40)));
     }
 
     #[test]
     fn a_replaced_file_frees_nothing() {
         let file = new_file();
         let [mut holder, mut other] = [(); 2].map(|()| Ledger::join(path(&file)).unwrap());
-        assert!(holder.reserve(100, 100));
+        assert!(holder.reserve(100, || 100));
         new_file().persist(file.path()).unwrap();
-        assert!(!other.reserve(1, 100));
+        assert!(!other.reserve(1, || 100));
     }
 
     #[test]
@@ -252,7 +261,7 @@ mod tests {
         let file = new_file();
         file.as_file().write_all_at(&[0xff; LEDGER_BYTES], 0).unwrap();
         file.as_file().write_all_at(&SLOTS.to_ne_bytes(), 0).unwrap();
-        assert!(Ledger::join(path(&file)).unwrap().reserve(100, 100));
+        assert!(Ledger::join(path(&file)).unwrap().reserve(100, || 100));
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use core::sync::atomic::{AtomicU64, Ordering};
 
 use crate::exports::Exports;
-use crate::layout::{BOUNDS_SUFFIX, Bounds, LEDGERS, LIMITS, PROCESS_OVERHEAD, ROOT, decode_limit};
+use crate::layout::{BOUNDS_SUFFIX, Bounds, LEDGER, LIMIT, PROCESS_OVERHEAD, ROOT, decode_limit};
 use crate::ledger::{Fault, Ledger};
 use crate::rm::{Handle, Report, Uuid};
 use crate::sys::{Access, ENOENT, File, Mapping, Stat};
@@ -43,14 +43,13 @@ impl<const WORDS: usize> Setting<WORDS> {
     }
 }
 
-impl Quota {
-    fn ceiling(&self) -> Option<u64> {
-        let bytes = decode_limit(self.limit.read().as_flattened());
-        if bytes.is_none() {
-            explain_refusal(&self.limit_path, BROKEN);
-        }
-        bytes
+#[inline(always)]
+fn ceiling(limit: &Setting<2>, path: &Text) -> Option<u64> {
+    let bytes = decode_limit(limit.read().as_flattened());
+    if bytes.is_none() {
+        explain_refusal(path, BROKEN);
     }
+    bytes
 }
 
 impl Share {
@@ -61,15 +60,28 @@ impl Share {
     #[inline(always)]
     pub fn reserve(&mut self, client: Handle, bytes: u64) -> bool {
         let Some(quota) = self.quota() else { return self.is_unlimited };
-        let charge = bytes + quota.unpaid_overhead;
-        let is_granted = quota.ceiling().is_some_and(|limit| quota.ledger.reserve(charge, limit));
+        let Quota { limit_path, limit, ledger, unpaid_overhead, .. } = quota;
+        ledger.exports.iter().for_each(|exports| exports.exchange_pending(0, bytes));
+        let is_granted = ledger.reserve(bytes + *unpaid_overhead, || ceiling(limit, limit_path).unwrap_or(0));
+        match (&mut ledger.exports, is_granted) {
+            (Some(exports), true) => exports.note_own_client(client),
+            (Some(exports), false) => exports.exchange_pending(bytes, 0),
+            (None, _) => {}
+        }
         if is_granted {
-            quota.unpaid_overhead = 0;
-            if let Some(exports) = &mut quota.ledger.exports {
-                exports.note_own_client(client);
-            }
+            *unpaid_overhead = 0;
         }
         is_granted
+    }
+
+    /// Follows the driver's answer to a reservation: it has granted `held` bytes.
+    #[inline(always)]
+    pub fn settle(&mut self, reserved: u64, held: u64) {
+        let Some(Quota { ledger, .. }) = &mut self.quota else { return };
+        if held != reserved {
+            ledger.exchange(reserved, held);
+        }
+        ledger.exports.iter().for_each(|exports| exports.exchange_pending(reserved, 0));
     }
 
     /// Replaces a charge of `old` bytes by one of `new`, whatever the limit.
@@ -88,7 +100,7 @@ impl Share {
     pub fn report(&mut self, only_watches: bool) -> Option<Report> {
         const NOTHING_FREE: Report = Report { total: u64::MAX, most_free: 0, least_free: 0 };
         let Some(quota) = self.quota() else { return (!self.is_unlimited).then_some(NOTHING_FREE) };
-        let Some(ceiling) = quota.ceiling() else { return Some(NOTHING_FREE) };
+        let Some(ceiling) = ceiling(&quota.limit, &quota.limit_path) else { return Some(NOTHING_FREE) };
         let bounds = quota.bounds.as_ref().and_then(|file| Bounds::decode(file.read())).unwrap_or_default();
         let used = quota.ledger.used_lately().saturating_add(if only_watches { 0 } else { quota.unpaid_overhead });
         Some(Report {
@@ -114,19 +126,17 @@ impl Share {
             self.is_unlimited = true;
             return Some(());
         }
-        let root = Stat::of_path(c"/").inspect_err(|_| explain_refusal("/", BROKEN)).ok()?.id;
-        let name = Text::new("/").then_number(root.device).then("-").then_number(root.inode);
-        let path = |kind| directory.clone().then("/").then(kind).then(&name);
-        let Some(limit) = Setting::open(&path(LIMITS)) else {
-            explain_refusal(path(LIMITS), BROKEN);
+        let path = |name| directory.clone().then("/").then(name);
+        let Some(limit) = Setting::open(&path(LIMIT)) else {
+            explain_refusal(path(LIMIT), BROKEN);
             return None;
         };
-        let bounds = Setting::open(&path(LIMITS).then(BOUNDS_SUFFIX));
-        let ledger = Ledger::join(path(LEDGERS)).inspect_err(|fault| {
-            explain_refusal(path(LEDGERS), if *fault == Fault::Full { "has no room for a process" } else { BROKEN });
+        let bounds = Setting::open(&path(LIMIT).then(BOUNDS_SUFFIX));
+        let ledger = Ledger::join(path(LEDGER)).inspect_err(|fault| {
+            explain_refusal(path(LEDGER), if *fault == Fault::Full { "has no room for a process" } else { BROKEN });
         });
         self.quota = Some(Quota {
-            limit_path: path(LIMITS),
+            limit_path: path(LIMIT),
             limit,
             bounds,
             ledger: ledger.ok()?,

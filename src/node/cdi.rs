@@ -126,9 +126,25 @@ impl DeviceNode {
 }
 
 impl Mount {
-    /// `access` is `ro` or `rw`.
-    pub fn bind(host_path: &Path, container_path: &str, access: &str) -> Self {
-        let options = [access, "nosuid", "nodev", "bind"].map(String::from).into();
-        Self { host_path: host_path.into(), container_path: container_path.into(), options, rest: Map::new() }
+    /// Read-only. `exec` overrides a `noexec` of the host's file system.
+    pub fn bind(host_path: &Path, container_path: impl AsRef<Path>) -> Self {
+        Self::new(host_path, container_path.as_ref(), &["ro", "nosuid", "nodev", "exec", "bind"])
+    }
+
+    /// It belongs to one container, and ends with it.
+    pub fn tmpfs(container_path: impl AsRef<Path>, options: &[&str]) -> Self {
+        let options = [&["nosuid", "nodev", "noexec", "mode=755"], options].concat();
+        let mut mount = Self::new(Path::new("tmpfs"), container_path.as_ref(), &options);
+        mount.rest.insert("type".into(), "tmpfs".into());
+        mount
+    }
+
+    fn new(host_path: &Path, container_path: &Path, options: &[&str]) -> Self {
+        Self {
+            host_path: host_path.into(),
+            container_path: container_path.display().to_string(),
+            options: options.iter().map(ToString::to_string).collect(),
+            rest: Map::new(),
+        }
     }
 }

@@ -12,6 +12,7 @@ use crate::claims::node_lock::NodeLock;
 use crate::claims::prepare::Preparer;
 use crate::claims::repair::Repairer;
 use crate::claims::store::ClaimStore;
+use crate::claims::trash;
 use crate::config::{Paths, RunOptions};
 use crate::events::Events;
 use crate::http::pages::Pages;
@@ -27,6 +28,7 @@ use crate::outputs::install::Installer;
 use crate::outputs::metrics::Metrics;
 use crate::outputs::node_files::NodeFiles;
 use crate::outputs::publish::Publisher;
+use crate::outputs::refusals;
 use crate::outputs::status::StatusWriter;
 use crate::outputs::usage::Readings;
 use crate::readiness::{Problems, Registration};
@@ -113,8 +115,10 @@ pub async fn run(paths: Paths, options: RunOptions) -> Result<()> {
         node_lock: node_lock.clone(),
         inputs: inputs.clone(),
         socket: sockets.dra.clone(),
-        problems,
+        problems: problems.clone(),
     };
+    let trash = trash::run(paths.clone(), node_lock.clone(), claims.clone());
+    let refusals = refusals::run(paths.run_dir.clone(), claims.clone(), events.clone());
     let handles =
         Handles { paths: paths.clone(), inputs: inputs.clone(), claims: claims.clone(), sessions: sessions.clone() };
     let reporters = Reporters { events: events.clone(), metrics: metrics.clone(), readings };
@@ -126,8 +130,10 @@ pub async fn run(paths: Paths, options: RunOptions) -> Result<()> {
         tasks.spawn("the writer of claims' status", status.run());
         tasks.spawn("the host's device nodes", device_nodes);
         tasks.spawn("the repair of files", repairer.run());
+        tasks.spawn("the removal of ended claims' files", trash);
+        tasks.spawn("the report of the hook's refusals", refusals);
         tasks.spawn("the clearing of inherited limits", watchdog::inherited::run(handles.clone()));
-        tasks.spawn("the watchdog", watchdog::threads::run(handles, reporters));
+        tasks.spawn("the watchdog", watchdog::threads::run(handles, reporters, problems));
     };
     tasks.spawn("the leader", leader::lead(paths.run_dir.join("leader.lock"), start_leading));
 

@@ -99,12 +99,13 @@ fn describe(container: &LimitedContainer, used: Option<Mib>, nvml: &Nvml, gpu: &
     let use_text = used.map_or("unknown".into(), |used| used.to_string());
     println!("  {}: {}, ceiling {}, used {use_text}", container.name, container.bounds(), or_none(ceiling));
     println!("    cgroup {}", container.cgroup.path.display());
+    ensure!(!container.is_trespassing() || used == Some(Mib(0)), "none of its claims has this GPU");
     match container.read_back(nvml, gpu)? {
         Some(found) => {
             println!("    read back: {found}");
             ensure!(Some(found) == container.limits, "it should have {}", container.limits.unwrap_or_default());
         }
-        None => ensure!(!enforced, "it started without the interposer; restart it"),
+        None => ensure!(!enforced || container.is_trespassing(), "it started without the interposer; restart it"),
     }
     ensure!(used.zip(ceiling).is_none_or(|(used, ceiling)| used <= ceiling), "it is above its ceiling");
     Ok(())

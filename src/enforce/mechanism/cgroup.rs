@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use vramshare_api::{Bounds, Mib};
 use vramshare_core::allotment::Limits;
 
-use super::operations::{Ended, Listed, Operations, Probe, Target, Use};
+use super::operations::{Ended, Listed, Operations, Probe, Target, Use, allowance};
 use crate::cgroup::{self, Cgroup};
 use crate::files;
 
@@ -35,16 +35,12 @@ pub fn probe(Probe { nvml, gpu, usable, may_set_limits, .. }: Probe) -> Result<(
 pub struct CgroupLimit;
 
 impl Operations for CgroupLimit {
-    fn needs_nvml(&self) -> bool {
-        true
-    }
-
     fn misses_earlier_memory(&self) -> bool {
         true
     }
 
-    fn create(&self) -> Result<()> {
-        Ok(())
+    fn cannot_be_bypassed(&self) -> bool {
+        true
     }
 
     fn set(&self, target: Target, limits: Limits, _: Bounds) -> Result<Option<Mib>> {
@@ -57,6 +53,11 @@ impl Operations for CgroupLimit {
         Ok(if found == less_uncharged(expected, target.uncharged) { expected } else { found })
     }
 
+    /// The driver charges as it grants, and takes no limit below its charge.
+    fn pending(&self, _: Target) -> Mib {
+        Mib(0)
+    }
+
     fn measure(&self, target: Target, listed: Listed) -> Result<Use> {
         let charged = match target.nvml.limits(target.gpu, &target.cgroup.path) {
             Ok((_, charged)) => charged.min(listed.used + listed.unlisted),
@@ -64,7 +65,7 @@ impl Operations for CgroupLimit {
             Err(_) => listed.used,
         };
         let excess = listed.used - charged;
-        let uncharged = if excess.0 > UNCHARGED_PER_PROCESS.0 * listed.processes { excess } else { Mib(0) };
+        let uncharged = if excess > allowance(UNCHARGED_PER_PROCESS, listed.processes) { excess } else { Mib(0) };
         Ok(Use { used: charged + uncharged, uncharged })
     }
 

@@ -1,21 +1,23 @@
 //! The preloaded library, which refuses allocations inside the container.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::LazyLock;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use vramshare_api::{Bounds, Mib};
 use vramshare_core::allotment::Limits;
 use vramshare_interposer::{LIBRARY, layout};
 
 use super::interposer_files::InterposerFiles;
-use super::operations::{BindMount, Ended, HostFile, Listed, Operations, Probe, Target, Use};
+use super::ledger::{self, Ledger};
+use super::operations::{Ended, HostFile, Listed, Mount, Operations, Probe, Source, Target, Use, allowance};
+use super::preload;
 use crate::cgroup::Cgroup;
+use crate::container_root::ContainerRoot;
 use crate::files;
+use crate::startup::Startup;
 
 static LIBRARY_FILE: LazyLock<String> = LazyLock::new(|| format!("lib/libvramshare-{}.so", files::digest(LIBRARY)));
-static PRELOAD_LIST: LazyLock<String> = LazyLock::new(|| format!("{}\n", layout::LIBRARY_PATH));
-const PRELOAD_FILE: &str = "ld.so.preload";
 
 pub fn probe(Probe { usable, driver_version, .. }: Probe) -> Result<()> {
     let branch = driver_version.split('.').next().and_then(|branch| branch.parse().ok());
@@ -26,39 +28,48 @@ pub fn probe(Probe { usable, driver_version, .. }: Probe) -> Result<()> {
     Cgroup::of_process(std::process::id()).map(drop)
 }
 
-pub fn host_files(plugin_directory: &Path) -> [HostFile; 2] {
+pub fn host_file(plugin_directory: &Path) -> HostFile {
+    HostFile { path: plugin_directory.join(&*LIBRARY_FILE), content: LIBRARY, mode: 0o755 }
+}
+
+pub fn mounts(plugin_directory: &Path, gpu: &str) -> [Mount; 2] {
     [
-        HostFile { path: plugin_directory.join(&*LIBRARY_FILE), content: LIBRARY, mode: 0o755 },
-        HostFile { path: plugin_directory.join(PRELOAD_FILE), content: PRELOAD_LIST.as_bytes(), mode: 0o644 },
+        Mount {
+            source: Source::Library(host_file(plugin_directory).path),
+            container_path: layout::LIBRARY_PATH.into(),
+        },
+        Mount { source: Source::Scratch, container_path: ledger::directory(gpu) },
     ]
 }
 
-pub fn mounts(plugin_directory: &Path, share_directory: &Path, gpu: &str) -> [BindMount; 4] {
-    let mount = |host_path: PathBuf, container_path, is_writable| BindMount { host_path, container_path, is_writable };
-    let in_container = |name| format!("{}/{gpu}/{name}", layout::ROOT);
-    [
-        mount(plugin_directory.join(&*LIBRARY_FILE), layout::LIBRARY_PATH.into(), false),
-        mount(plugin_directory.join(PRELOAD_FILE), "/etc/ld.so.preload".into(), false),
-        mount(share_directory.join(layout::LIMITS), in_container(layout::LIMITS), false),
-        mount(share_directory.join(layout::LEDGERS), in_container(layout::LEDGERS), true),
-    ]
+/// Gives a starting container the library and its files. Those on the host come last, so a refusal leaves nothing.
+pub fn attach(files: &InterposerFiles, gpu: &str, startup: &Startup) -> Result<()> {
+    let (root, directory) = (&startup.root, ledger::directory(gpu));
+    preload::arrange(startup, &directory)?;
+    let mounts = files.create_all()?;
+    startup.inside(|inside| {
+        for (mount, suffix) in mounts {
+            let path = directory.join(format!("{}{suffix}", layout::LIMIT));
+            root.create(&path, 0o444)?;
+            inside.cover(&path, mount).with_context(|| format!("cannot mount {}", path.display()))?;
+        }
+        Ledger { root, gpu }.create()
+    })
 }
 
-pub fn is_mounted(mount_points: &[String]) -> bool {
-    mount_points.iter().any(|path| path == layout::LIBRARY_PATH)
+/// Zero where the container's files cannot be reached.
+fn read_ledger(target: Target, read: fn(&Ledger) -> Mib) -> Mib {
+    let root = target.cgroup.any_process().and_then(|pid| ContainerRoot::of_process(pid).ok());
+    root.map_or(Mib(0), |root| read(&Ledger { root: &root, gpu: target.gpu }))
 }
 
 impl Operations for InterposerFiles {
-    fn needs_nvml(&self) -> bool {
-        false
-    }
-
     fn misses_earlier_memory(&self) -> bool {
         false
     }
 
-    fn create(&self) -> Result<()> {
-        self.create_all()
+    fn cannot_be_bypassed(&self) -> bool {
+        false
     }
 
     fn set(&self, _: Target, limits: Limits, bounds: Bounds) -> Result<Option<Mib>> {
@@ -71,19 +82,23 @@ impl Operations for InterposerFiles {
         Ok(Limits { hard: self.ceiling()?, ..expected })
     }
 
+    fn pending(&self, target: Target) -> Mib {
+        read_ledger(target, |ledger| ledger.pending())
+    }
+
     fn measure(&self, target: Target, listed: Listed) -> Result<Use> {
         // The ledger is read only where it can add something.
-        let charged = if listed.unlisted > Mib(0) { self.charged(target.cgroup) } else { Mib(0) };
+        let charged = if listed.unlisted > Mib(0) { read_ledger(target, |ledger| ledger.charged()) } else { Mib(0) };
         Ok(Use { used: charged.clamp(listed.used, listed.used + listed.unlisted), uncharged: Mib(0) })
     }
 
     /// The library leaves room for the driver's own memory under the limit, but not under a ceiling that drops later.
     fn tolerance(&self, processes: u64) -> Mib {
-        Mib::ceil(layout::PROCESS_OVERHEAD * processes)
+        allowance(Mib::ceil(layout::PROCESS_OVERHEAD), processes)
     }
 
     fn clean_up(&self, ended: Ended) -> Result<()> {
-        // A successor can have the same file names.
+        // Under the hook of release 0.1.0, a successor can have the same file names.
         if ended.has_successor { Ok(()) } else { self.remove_all() }
     }
 }

@@ -3,9 +3,12 @@
 mod cgroup;
 mod interposer;
 mod interposer_files;
+mod ledger;
+mod loaders;
 pub mod operations;
+mod preload;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -15,9 +18,11 @@ use vramshare_core::mechanism::Mechanism;
 
 use crate::cgroup::Cgroup;
 use crate::nvml::Nvml;
+use crate::share;
+use crate::startup::Startup;
 use cgroup::CgroupLimit;
 use interposer_files::InterposerFiles;
-use operations::{BindMount, HostFile, Operations, Probe};
+use operations::{HostFile, Mount, Operations, Probe};
 
 /// What limits one container's part of a share. It is stored with the container.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,33 +46,46 @@ fn with_unknown_tag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Value,
     Ok(value)
 }
 
-/// Where a share's files are on the host.
+/// Where a container's files for a share are on the host.
 #[derive(Clone, Copy)]
 pub struct Place<'a> {
     pub plugin_directory: &'a Path,
     pub claim: &'a str,
     pub gpu: &'a str,
+    pub cgroup: &'a Cgroup,
 }
 
 impl Limiter {
-    /// For a container that is starting. `root` gives its root directory, and is called only if that is needed.
-    pub fn attach(mechanism: Mechanism, place: Place, root: impl FnOnce() -> Result<PathBuf>) -> Result<Self> {
-        Ok(match mechanism {
-            Mechanism::Cgroup => Self::Cgroup,
-            Mechanism::Interposer => Self::Interposer(InterposerFiles::new(&place.directory(), &root()?)?),
-        })
+    /// Makes what a starting container needs before its first limits. `own` are those of its other shares of the GPU.
+    /// `startup` is called only if that is needed.
+    pub fn attach<'a>(
+        mechanism: Mechanism,
+        place: Place,
+        own: &[&Self],
+        startup: impl FnOnce() -> Result<&'a Startup>,
+    ) -> Result<Self> {
+        if let Some(&limiter) = own.iter().find(|limiter| limiter.mechanism() == Some(mechanism)) {
+            return Ok(limiter.clone());
+        }
+        match mechanism {
+            Mechanism::Cgroup => Ok(Self::Cgroup),
+            Mechanism::Interposer => {
+                let files = place.interposer_files();
+                interposer::attach(&files, place.gpu, startup()?)?;
+                Ok(Self::Interposer(files))
+            }
+        }
     }
 
-    /// For a container that is already running, with mounts at these paths.
-    pub fn detect(gpu: &Gpu, place: Place, root: &Path, mount_points: &[String]) -> Result<Self> {
-        let mechanism = if interposer::is_mounted(mount_points) {
-            Mechanism::Interposer
+    /// For a container that is already running. Its files are in the place of whichever of its claims came first.
+    pub fn detect<'a>(gpu: &Gpu, places: impl Iterator<Item = Place<'a>>) -> Self {
+        if let Some(files) = places.map(Place::interposer_files).find(InterposerFiles::exist) {
+            Self::Interposer(files)
         } else if gpu.supports(Mechanism::Cgroup) {
-            Mechanism::Cgroup
+            Self::Cgroup
         } else {
-            return Ok(Self::Watchdog);
-        };
-        Self::attach(mechanism, place, || Ok(root.into()))
+            Self::Watchdog
+        }
     }
 
     pub fn mechanism(&self) -> Option<Mechanism> {
@@ -88,8 +106,8 @@ impl Limiter {
 }
 
 impl Place<'_> {
-    fn directory(self) -> PathBuf {
-        crate::share::claim_directory(self.plugin_directory, self.claim).join(self.gpu)
+    fn interposer_files(self) -> InterposerFiles {
+        InterposerFiles::new(&share::claim_directory(self.plugin_directory, self.claim).join(self.gpu), self.cgroup)
     }
 }
 
@@ -103,13 +121,13 @@ pub fn probe(mechanism: Mechanism, probe: Probe) -> Result<()> {
 
 /// The files of all mechanisms.
 pub fn host_files(plugin_directory: &Path) -> Vec<HostFile> {
-    interposer::host_files(plugin_directory).into()
+    vec![interposer::host_file(plugin_directory)]
 }
 
-pub fn mounts(mechanism: Mechanism, place: Place) -> Vec<BindMount> {
+pub fn mounts(mechanism: Mechanism, plugin_directory: &Path, gpu: &str) -> Vec<Mount> {
     match mechanism {
         Mechanism::Cgroup => Vec::new(),
-        Mechanism::Interposer => interposer::mounts(place.plugin_directory, &place.directory(), place.gpu).into(),
+        Mechanism::Interposer => interposer::mounts(plugin_directory, gpu).into(),
     }
 }
 

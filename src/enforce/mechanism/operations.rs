@@ -9,21 +9,28 @@ use vramshare_core::allotment::Limits;
 use crate::cgroup::Cgroup;
 use crate::nvml::Nvml;
 
-pub trait Operations {
-    /// Whether limits cannot be set without NVML.
-    fn needs_nvml(&self) -> bool;
+/// The driver's own memory is allowed for in no more of a container's processes, since the tenant chooses their number.
+const MOST_PROCESSES_ALLOWED_FOR: u64 = 16;
 
+pub fn allowance(for_each: Mib, processes: u64) -> Mib {
+    Mib(for_each.0 * processes.min(MOST_PROCESSES_ALLOWED_FOR))
+}
+
+pub trait Operations {
     /// Whether memory that a container took before it was registered is never charged.
     fn misses_earlier_memory(&self) -> bool;
 
-    /// Makes what a new container needs before its first limits.
-    fn create(&self) -> Result<()>;
+    /// Whether its count has all of a container's memory, so that NVML's list is not needed to see a bypass.
+    fn cannot_be_bypassed(&self) -> bool;
 
     /// Puts limits in force, and gives the hard limit that then holds. `bounds` are what the ceiling moves between.
     fn set(&self, target: Target, limits: Limits, bounds: Bounds) -> Result<Option<Mib>>;
 
     /// The limits in force. What the mechanism does not store is taken from `expected`.
     fn read_back(&self, target: Target, expected: Limits) -> Result<Limits>;
+
+    /// What it has let the container ask the driver for, and the driver has yet to grant.
+    fn pending(&self, target: Target) -> Mib;
 
     /// Combines NVML's process list with what the mechanism has charged.
     fn measure(&self, target: Target, listed: Listed) -> Result<Use>;
@@ -49,7 +56,7 @@ pub struct Target<'a> {
 pub struct Listed {
     pub used: Mib,
     pub processes: u64,
-    /// All memory on the GPU that the list lacks, such as exported memory. A charge can exceed `used` by no more.
+    /// The memory that the list lacks, such as exported or pending memory. A charge can exceed `used` by no more.
     pub unlisted: Mib,
 }
 
@@ -88,8 +95,14 @@ pub struct HostFile {
 }
 
 /// A mount that a mechanism needs in a container.
-pub struct BindMount {
-    pub host_path: PathBuf,
-    pub container_path: String,
-    pub is_writable: bool,
+pub struct Mount {
+    pub source: Source,
+    pub container_path: PathBuf,
+}
+
+pub enum Source {
+    /// A file on the host, which the container can read and run.
+    Library(PathBuf),
+    /// A small tmpfs. Nothing else that we mount can be written, so a container leaves nothing behind on the node.
+    Scratch,
 }

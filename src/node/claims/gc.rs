@@ -8,6 +8,7 @@ use anyhow::Result;
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
+use vramshare_api::Mib;
 use vramshare_core::plan;
 use vramshare_core::prepared::PreparedClaim;
 
@@ -91,8 +92,10 @@ impl Collector {
         if !unreadable.is_empty() {
             let mut found = self.fetcher.find(&unreadable).await?;
             for uid in unreadable {
-                let claim = found.remove(&uid);
-                is_done &= self.update_or_collect(Examined { uid, recorded: None }, claim, &mut gone).await;
+                match found.remove(&uid).filter(|claim| plan::is_allocated_here(claim, &self.node_name)) {
+                    Some(claim) => is_done &= self.rebuild(uid, claim).await,
+                    None => gone.push(Examined { uid, recorded: None }),
+                }
             }
         }
 
@@ -102,25 +105,16 @@ impl Collector {
         }
         for prepared in recorded {
             let claim = self.fetcher.get(&prepared.namespace, &prepared.name, &prepared.uid, API_TIMEOUT).await?;
-            let examined = Examined { uid: prepared.uid.clone(), recorded: Some(prepared) };
-            is_done &= self.update_or_collect(examined, claim, &mut gone).await;
+            if is_over(&prepared, claim.as_ref(), &self.node_name, only_gpus.is_some()) {
+                gone.push(Examined { uid: prepared.uid.clone(), recorded: Some(prepared) });
+            }
         }
         Ok(self.remove(gone).await? && is_done)
     }
 
-    /// Brings a record in line with its claim, or adds it to `gone`. Says whether that worked.
-    async fn update_or_collect(
-        &self,
-        examined: Examined,
-        claim: Option<ResourceClaim>,
-        gone: &mut Vec<Examined>,
-    ) -> bool {
-        let Some(claim) = claim.filter(|claim| plan::is_allocated_here(claim, &self.node_name)) else {
-            gone.push(examined);
-            return true;
-        };
-        let uid = examined.uid.clone();
-        let node_name = self.node_name.clone();
+    /// Says whether that worked.
+    async fn rebuild(&self, uid: String, claim: ResourceClaim) -> bool {
+        let (examined, node_name) = (Examined { uid: uid.clone(), recorded: None }, self.node_name.clone());
         let outcome =
             self.node_lock.run(move |locked, snapshot| examined.rebuild(&claim, &node_name, locked, snapshot));
         outcome.await.inspect_err(|error| tracing::warn!(uid, "cannot rebuild the claim's record: {error:#}")).is_ok()
@@ -150,6 +144,15 @@ impl Collector {
     }
 }
 
+/// Whether a record is of an allocation that has ended.
+///
+/// Only prepare accepts a new allocation, since only it checks for room. A kubelet that missed the unprepare may not call
+/// it again, and then starts containers on the old one, so that record stays unless it is in another claim's way.
+pub fn is_over(recorded: &PreparedClaim, claim: Option<&ResourceClaim>, node: &str, is_in_the_way: bool) -> bool {
+    let Some(claim) = claim.filter(|claim| plan::is_allocated_here(claim, node)) else { return true };
+    is_in_the_way && !matches!(plan::replan(claim, recorded, node, Mib(1)), Ok(None))
+}
+
 impl Examined {
     pub fn rebuild(
         &self,
@@ -161,12 +164,7 @@ impl Examined {
         if !self.is_unchanged(locked) {
             return Ok(());
         }
-        let min_request = snapshot.policy.min_request;
-        let planned = match &self.recorded {
-            Some(recorded) => plan::replan(claim, recorded, node, min_request)?,
-            None => Some(plan::plan_again(claim, node, min_request)?),
-        };
-        planned.map_or(Ok(()), |planned| locked.store.insert(Arc::new(planned)))
+        locked.store.insert(Arc::new(plan::plan_again(claim, node, snapshot.policy.min_request)?))
     }
 
     pub fn release(&self, locked: &mut LockedNode, snapshot: &Snapshot) -> Result<()> {

@@ -7,6 +7,7 @@ pub mod node_lock;
 pub mod prepare;
 pub mod repair;
 pub mod store;
+pub mod trash;
 
 #[cfg(test)]
 mod tests;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, anyhow, ensure};
 use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimConsumerReference};
 use kube::ResourceExt;
 use tokio::sync::{oneshot, watch};
@@ -13,6 +13,7 @@ use vramshare_api::report::Reason;
 use vramshare_api::{Mib, claim};
 use vramshare_core::claims::Claims;
 use vramshare_core::fit::Refusal;
+use vramshare_core::plan;
 use vramshare_core::prepared::PreparedClaim;
 use vramshare_enforce::gpu_state::GpuStateDir;
 use vramshare_enforce::locked_gpu::LockedGpu;
@@ -20,12 +21,12 @@ use vramshare_enforce::locked_gpu::LockedGpu;
 use super::admit::{Admission, Admitted};
 use super::fetch::Fetcher;
 use super::gc::GcRequests;
-use super::node_lock::NodeLock;
+use super::node_lock::{LockedNode, NodeLock};
 use crate::client::API_TIMEOUT;
 use crate::config::{LOCK_TIMEOUT, Paths};
 use crate::events::{Events, Notice};
 use crate::inputs::sessions::{Session, Sessions};
-use crate::inputs::snapshot::Inputs;
+use crate::inputs::snapshot::{Inputs, Snapshot};
 use crate::tasks::blocking;
 
 /// The kubelet gives a call 45 seconds, and tries again only after a minute.
@@ -33,6 +34,8 @@ pub const WAIT_IN_ALL: Duration = Duration::from_secs(42);
 const WAIT_TO_FIT: Duration = Duration::from_secs(30);
 /// A claim that has a record can do without the API server.
 const API_TIMEOUT_WITH_RECORD: Duration = Duration::from_secs(2);
+/// While it waits for borrowers, prepare asks this often whether the claim is still wanted.
+const ASK_AGAIN_AFTER: Duration = Duration::from_millis(500);
 const POLL: Duration = Duration::from_millis(200);
 
 pub struct Preparer {
@@ -75,7 +78,7 @@ impl Preparer {
             self.advise_on_reservation(claim);
         }
         if !admitted.contested.is_empty() {
-            self.wait_for_borrowers(&wanted.uid, admitted.contested, start + WAIT_IN_ALL).await?;
+            self.wait_for_borrowers(wanted, admitted.contested, start + WAIT_IN_ALL).await?;
         }
         Ok(admitted.claim)
     }
@@ -125,7 +128,7 @@ impl Preparer {
     }
 
     /// Lowers the borrowers' ceilings, and returns once they have left room. The watchdog stops those that do not.
-    async fn wait_for_borrowers(&self, uid: &str, gpus: Vec<GpuStateDir>, deadline: Instant) -> Result<()> {
+    async fn wait_for_borrowers(&self, wanted: &Claim, gpus: Vec<GpuStateDir>, deadline: Instant) -> Result<()> {
         let inventory = self.inputs.snapshot().inventory;
         let with_nvml = |directory: GpuStateDir| Contested {
             nvml: self.sessions.of(inventory.physical_uuid(&directory.gpu)),
@@ -134,14 +137,39 @@ impl Preparer {
         let gpus: Vec<Contested> = gpus.into_iter().map(with_nvml).collect();
         let mut obstacle = anyhow!("the NVIDIA driver does not answer");
         let wait = async {
-            while let Err(error) = self.take_room(uid.to_owned(), gpus.clone()).await {
+            while let Err(error) = self.take_room(wanted.uid.clone(), gpus.clone()).await {
                 obstacle = error;
                 sleep(POLL).await;
             }
         };
-        match timeout_at(deadline, wait).await {
-            Ok(()) => Ok(()),
-            Err(_) => Err(obstacle.context("the claim's memory is reserved but has not been given back")),
+        let outcome = tokio::select! {
+            outcome = timeout_at(deadline, wait) => outcome,
+            error = self.release_if_withdrawn(wanted) => return Err(error),
+        };
+        outcome.map_err(|_| obstacle.context("the claim's memory is reserved but has not been given back"))
+    }
+
+    /// Returns only if the claim is no longer wanted. The kubelet would say so only after this call has ended, and by then
+    /// a borrower may have been stopped for it.
+    async fn release_if_withdrawn(&self, wanted: &Claim) -> Error {
+        loop {
+            sleep(ASK_AGAIN_AFTER).await;
+            let Ok(claim) = self.fetch(wanted).await else { continue };
+            let is_wanted = |claim: &ResourceClaim| {
+                claim.metadata.deletion_timestamp.is_none() && plan::is_allocated_here(claim, &self.node_name)
+            };
+            if claim.as_ref().is_some_and(is_wanted) {
+                continue;
+            }
+            let uid = wanted.uid.clone();
+            // A claim that has been prepared before may have containers.
+            let release = move |locked: &mut LockedNode, snapshot: &Snapshot| {
+                ensure!(locked.waiting.contains(&uid));
+                locked.release(&uid, snapshot)
+            };
+            if self.node_lock.run(release).await.is_ok() {
+                return anyhow!("the claim was withdrawn while it waited for its memory");
+            }
         }
     }
 
@@ -185,8 +213,9 @@ impl Preparer {
 impl Contested {
     /// Gives the GPU's UUID, and how much can be reserved on it.
     fn make_room(&self) -> Result<(String, Mib)> {
-        let mut locked = LockedGpu::lock(&self.directory, &self.nvml, Some(LOCK_TIMEOUT))?;
-        locked.rebalance()?;
+        let mut locked = LockedGpu::lock(&self.directory, &self.nvml, LOCK_TIMEOUT)?;
+        // A limit that cannot be set is allowed for in the room, and the watchdog reports it.
+        let _ = locked.rebalance();
         Ok((self.directory.gpu.clone(), locked.room()?))
     }
 }

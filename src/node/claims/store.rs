@@ -14,7 +14,6 @@ use vramshare_api::report::Reason;
 use vramshare_core::claims::Claims;
 use vramshare_core::prepared::{PreparedClaim, Unreadable, VERSION};
 use vramshare_enforce::files::{self, Durability, STAGED_SUFFIX, Stamp};
-use vramshare_enforce::share::claim_directory;
 
 use crate::config::{LOCK_TIMEOUT, Paths};
 use crate::events::{Events, Notice};
@@ -84,6 +83,11 @@ impl ClaimStore {
         &self.unreadable
     }
 
+    /// Whether or not its record can be read.
+    pub fn knows(&self, uid: &str) -> bool {
+        self.records.contains_key(uid) || self.unreadable.contains_key(uid)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.records.is_empty() && self.unreadable.is_empty()
     }
@@ -102,17 +106,16 @@ impl ClaimStore {
         Ok(())
     }
 
-    /// Removes all that belongs to a claim. The record goes last, so that a crash leaves nothing unaccounted for.
+    /// The record goes last, so that a crash leaves nothing unaccounted for.
     pub fn remove(&mut self, uid: &str) -> Result<Option<Arc<PreparedClaim>>> {
-        if !self.records.contains_key(uid) && !self.unreadable.contains_key(uid) {
+        if !self.knows(uid) {
             return Ok(None);
         }
         self.count_change()?;
-        let shares = claim_directory(&self.paths.plugin_dir(), uid);
-        files::optional(fs::remove_dir_all(&shares)).with_context(|| format!("cannot remove {}", shares.display()))?;
-        for file in [self.paths.claim_cdi_file(uid), self.paths.set_aside_file(uid), self.paths.record_file(uid)] {
-            files::remove(&file)?;
-        }
+        files::remove(&self.paths.claim_cdi_file(uid))?;
+        // A copy that stays behind is no reason to keep a reservation.
+        let _ = files::remove(&self.paths.set_aside_file(uid));
+        files::remove(&self.paths.record_file(uid))?;
         let claim = self.get(uid);
         self.forget(uid);
         Ok(claim)
@@ -189,7 +192,7 @@ impl ClaimStore {
                 self.remember(Arc::new(claim), RecordFile { stamp, is_newer });
             }
             // The copy in memory still counts, and `repair` deals with the file.
-            Err(_) if self.records.contains_key(&uid) || self.unreadable.contains_key(&uid) => {}
+            Err(_) if self.knows(&uid) => {}
             Err(unreadable) => {
                 self.report(&uid, &unreadable);
                 self.unreadable.insert(uid, unreadable);
@@ -219,9 +222,9 @@ pub fn read_record(paths: &Paths, uid: &str) -> Result<PreparedClaim, Unreadable
     PreparedClaim::from_record(&json, uid)
 }
 
-/// The UIDs of all claims that have left any trace, since a CDI file without a record is still in use.
+/// The UIDs of all claims that have a record or a CDI file, since a CDI file without a record is still in use.
 pub fn claims_on_disk(paths: &Paths) -> Result<BTreeSet<String>> {
-    let mut uids = BTreeSet::from_iter(files::names_in(&claim_directory(&paths.plugin_dir(), ""))?);
+    let mut uids = BTreeSet::new();
     for name in files::names_in(&paths.records_dir())? {
         uids.extend(name.strip_suffix(".json").map(String::from));
     }

@@ -16,7 +16,7 @@ use vramshare_core::prepared::PreparedClaim;
 use vramshare_enforce::gpu_state::GpuStateDir;
 
 use super::admit::Admission;
-use super::gc::Examined;
+use super::gc::{Examined, is_over};
 use super::node_lock::LockedNode;
 use super::repair::repair;
 use super::store::ClaimStore;
@@ -174,4 +174,17 @@ fn a_damaged_record_keeps_its_memory_until_it_is_rebuilt() {
     // The check that found it unreadable is out of date now, and must not remove it.
     examined.release(&mut daemon.node, &daemon.snapshot).unwrap();
     assert!(daemon.node.store.get("hurt").is_some());
+}
+
+#[test]
+fn a_new_allocation_of_a_recorded_claim_must_fit_like_any_other() {
+    let root = TempDir::new().unwrap();
+    let mut daemon = Daemon::start(&root);
+    let recorded = daemon.prepare("named", "10Gi").unwrap();
+    daemon.prepare("neighbour", "60Gi").unwrap();
+    let (same, again) = (claim("named", "10Gi"), claim("named", "30Gi"));
+    assert!(!is_over(&recorded, Some(&same), "node", true) && is_over(&recorded, None, "node", false));
+    assert!(!is_over(&recorded, Some(&again), "node", false) && is_over(&recorded, Some(&again), "node", true));
+    assert!(matches!(daemon.prepare("named", "30Gi"), Err(Refusal::NotYet(_))));
+    assert_eq!(daemon.gpu_config().reserved, Mib::gib(60));
 }

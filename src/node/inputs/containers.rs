@@ -1,23 +1,24 @@
 //! Finds the running containers of claims by the markers that CDI mounted in them. It needs no hook and no API server.
 
 use std::collections::HashSet;
-use std::fs;
+use std::fs::File;
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use vramshare_enforce::share::MARKERS;
 use vramshare_enforce::{cgroup, files};
 
 use crate::config::Paths;
 
+/// The runtime's mounts come first, and fit many times over. A container with a user namespace can add its own.
+const MOST_MOUNTINFO_BYTES: u64 = 1 << 20;
+
 #[derive(Default)]
 pub struct RunningContainer {
-    pub pid: u32,
     pub cgroup: PathBuf,
     /// Claim UID and index.
     pub shares: Vec<(String, usize)>,
-    pub mount_points: Vec<String>,
     pub pod_uid: String,
     pub name: String,
 }
@@ -25,27 +26,30 @@ pub struct RunningContainer {
 pub fn all(paths: &Paths) -> Result<Vec<RunningContainer>> {
     let mut pids: Vec<u32> = files::names_in(Path::new("/proc"))?.iter().filter_map(|name| name.parse().ok()).collect();
     pids.sort_unstable();
+    Ok(of_processes(paths, pids))
+}
+
+/// The first process of each container that can be read speaks for it.
+pub fn of_processes(paths: &Paths, pids: Vec<u32>) -> Vec<RunningContainer> {
     let mut seen = HashSet::new();
     let mut containers = Vec::new();
     for pid in pids {
-        let Some(cgroup) = container_of(pid) else { continue };
-        // The first process of each container speaks for it.
-        if seen.insert(cgroup) {
-            containers.extend(of_process(paths, pid));
+        let Some(cgroup) = container_of(pid).filter(|cgroup| !seen.contains(cgroup)) else { continue };
+        let Some(container) = read_mounts(paths, pid) else { continue };
+        seen.insert(cgroup.clone());
+        if !container.shares.is_empty() {
+            containers.push(RunningContainer { cgroup, ..container });
         }
     }
-    Ok(containers)
+    containers
 }
 
-pub fn of_process(paths: &Paths, pid: u32) -> Option<RunningContainer> {
+fn read_mounts(paths: &Paths, pid: u32) -> Option<RunningContainer> {
     let device = paths.run_dir.metadata().ok()?.dev();
     let device = format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device));
-    let mountinfo = fs::read(format!("/proc/{pid}/mountinfo")).ok()?;
-    let container = parse(&String::from_utf8_lossy(&mountinfo), &device);
-    if container.shares.is_empty() {
-        return None;
-    }
-    Some(RunningContainer { pid, cgroup: container_of(pid)?, ..container })
+    let mut mountinfo = Vec::new();
+    File::open(format!("/proc/{pid}/mountinfo")).ok()?.take(MOST_MOUNTINFO_BYTES).read_to_end(&mut mountinfo).ok()?;
+    Some(parse(&String::from_utf8_lossy(&mountinfo), &device))
 }
 
 fn container_of(pid: u32) -> Option<PathBuf> {
@@ -69,7 +73,6 @@ fn parse(mountinfo: &str, device: &str) -> RunningContainer {
     let mut container = RunningContainer::default();
     for line in mountinfo.lines() {
         let [_, _, source_device, source, target, ..] = line.split(' ').collect::<Vec<_>>()[..] else { continue };
-        container.mount_points.push(target.into());
         if source_device == device && source.trim_end_matches("//deleted").ends_with("/mark") {
             container.shares.extend(share_of_marker(target));
         }
@@ -82,8 +85,9 @@ fn parse(mountinfo: &str, device: &str) -> RunningContainer {
     container
 }
 
+/// Only its name counts, since a link in the image can move its directory.
 fn share_of_marker(mount_point: &str) -> Option<(String, usize)> {
-    let (claim, index) = mount_point.strip_prefix(MARKERS)?.strip_prefix('/')?.rsplit_once('.')?;
+    let (claim, index) = mount_point.rsplit_once('/')?.1.rsplit_once('.')?;
     Some((claim.into(), index.parse().ok()?))
 }
 
@@ -106,11 +110,22 @@ mod tests {
 
     #[test]
     fn only_our_own_mounts_count_as_markers() {
-        let mountinfo = "1 0 0:25 /vramshare/mark /opt/vramshare/shares/real.1 ro - tmpfs none rw
-2 0 8:1 /var/lib/kubelet/pods/p/volumes/x/mark /opt/vramshare/shares/forged.0 rw - ext4 /dev/sda1 rw
+        let mountinfo = "1 0 0:25 /vramshare/mark /.vramshare/shares/real.1 ro - tmpfs none rw
+2 0 8:1 /var/lib/kubelet/pods/p/volumes/x/mark /.vramshare/shares/forged.0 rw - ext4 /dev/sda1 rw
 3 0 8:1 /var/lib/kubelet/pods/p/containers/main/f00 /dev/termination-log rw - ext4 /dev/sda1 rw";
         let container = parse(mountinfo, "0:25");
         assert_eq!(container.shares, [("real".into(), 1)]);
         assert_eq!([container.pod_uid, container.name], ["p", "main"]);
+    }
+
+    #[test]
+    fn no_names_of_a_pods_own_volumes_pass_for_a_marker() {
+        let words = ["/mark", "/", ".0", "uid", "0:25", "\\040", "\\012", "//deleted", "pods", "containers", "é", "\r"];
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut path = || (0..random.usize(..12)).map(|_| random.choice(words).unwrap()).collect::<String>();
+        for _ in 0..5000 {
+            let line = format!("2 0 8:1 /{} /{} rw - ext4 {} rw", path(), path(), path());
+            assert_eq!(parse(&line, "0:25").shares, [], "{line}");
+        }
     }
 }

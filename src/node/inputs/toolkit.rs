@@ -167,7 +167,7 @@ fn add_missing_programs(edits: &mut Edits, driver_root: &Path) {
         if !edits.mounts.iter().any(|mount| Path::new(&mount.container_path).ends_with(name))
             && let Some(program) = find(name)
         {
-            edits.mounts.push(Mount::bind(&program, &format!("/usr/bin/{name}"), "ro"));
+            edits.mounts.push(Mount::bind(&program, format!("/usr/bin/{name}")));
         }
     }
 }
@@ -274,7 +274,7 @@ containerEdits:
 
         let mut edits = Edits::default();
         (0..2).for_each(|_| add_missing_programs(&mut edits, root.path()));
-        assert_eq!(edits.mounts, [Mount::bind(&program, "/usr/bin/nvidia-smi", "ro")]);
+        assert_eq!(edits.mounts, [Mount::bind(&program, "/usr/bin/nvidia-smi")]);
     }
 
     #[test]

@@ -11,9 +11,9 @@ use vramshare_api::{Bounds, DRIVER, Mib, Mode};
 use vramshare_core::fit::Refusal;
 use vramshare_core::gpu::Gpu;
 use vramshare_core::mechanism::Mechanism;
-use vramshare_core::offer::{self, mechanism_for_prepared};
+use vramshare_core::offer::{self, Offer, mechanism_for_prepared};
 use vramshare_core::prepared::{Access, PreparedClaim, PreparedDevice, Resources};
-use vramshare_enforce::mechanism::{self, Place};
+use vramshare_enforce::mechanism::{self, operations::Source};
 use vramshare_enforce::share::{self, LIMIT_VARIABLE, REQUEST_VARIABLE, Share};
 
 use crate::cdi::{Device, Edits, Hook, Mount, Spec};
@@ -77,18 +77,19 @@ pub struct ClaimSpecs<'a> {
 struct HookWork<'a> {
     shares: Vec<Share>,
     gpus_to_clear: BTreeSet<&'a str>,
+    node_gpus: BTreeSet<u32>,
 }
 
 impl ClaimSpecs<'_> {
     pub fn of(&self, claim: &PreparedClaim) -> Result<Spec, Refusal> {
         let policy = &self.snapshot.policy;
         let mut devices = Vec::new();
-        let mut work = HookWork::default();
+        let mut work = HookWork { node_gpus: self.gpus_within_reach(claim), ..HookWork::default() };
         let mut least_request = Mib::MAX;
         for (index, device) in in_reply_order(claim) {
             let (gpu, edits) = self.snapshot.inventory.require(&device.gpu)?;
             let mut edits = edits.clone();
-            edits.mounts.push(Mount::bind(&self.paths.marker_dir(), &share::marker(&claim.uid, index), "ro"));
+            edits.mounts.push(Mount::bind(&self.paths.marker_dir(), share::marker(&claim.uid, index)));
 
             let mut mechanism = None;
             if let Some(resources) = device.resources {
@@ -98,7 +99,7 @@ impl ClaimSpecs<'_> {
                 edits.env.extend(each.limit.map(|limit| format!("{LIMIT_VARIABLE}={}", limit.0)));
                 mechanism = mechanism_for_prepared(Some(gpu), policy);
                 if let Some(mechanism) = mechanism {
-                    edits.mounts.extend(self.mounts(mechanism, claim, gpu));
+                    edits.mounts.extend(self.mounts(mechanism, &gpu.uuid));
                     work.shares.push(Share { index, gpu: gpu.uuid.clone(), resources, mechanism });
                 }
             }
@@ -110,7 +111,9 @@ impl ClaimSpecs<'_> {
             devices.push(Device { name: format!("{}-{index}", claim.uid), annotations, container_edits: edits });
         }
         let annotations = [("vramshare.io/claim".into(), claim.full_name())].into();
-        let edits = Edits { hooks: self.hook(claim, &work).into_iter().collect(), ..Edits::default() };
+        // It hides whatever the image has there, which could be closed to the container's user.
+        let mounts = vec![Mount::tmpfs(share::CONTAINER_DIRECTORY, &["ro", "size=64k"])];
+        let edits = Edits { hooks: self.hook(claim, &work).into_iter().collect(), mounts, ..Edits::default() };
         Ok(Spec::new(format!("{DRIVER}/claim"), annotations, devices, edits))
     }
 
@@ -138,16 +141,30 @@ impl ClaimSpecs<'_> {
         Some(spec)
     }
 
-    fn mounts(&self, mechanism: Mechanism, claim: &PreparedClaim, gpu: &Gpu) -> impl Iterator<Item = Mount> {
-        let place = Place { plugin_directory: &self.paths.plugin_dir(), claim: &claim.uid, gpu: &gpu.uuid };
-        mechanism::mounts(mechanism, place).into_iter().map(|mount| {
-            Mount::bind(&mount.host_path, &mount.container_path, if mount.is_writable { "rw" } else { "ro" })
+    fn mounts(&self, mechanism: Mechanism, gpu: &str) -> impl Iterator<Item = Mount> {
+        mechanism::mounts(mechanism, &self.paths.plugin_dir(), gpu).into_iter().map(|mount| match mount.source {
+            Source::Library(path) => Mount::bind(&path, mount.container_path),
+            Source::Scratch => Mount::tmpfs(mount.container_path, &["rw", "size=1m", "nr_inodes=32"]),
         })
+    }
+
+    /// The minor numbers of all the GPUs that we manage, or none where the claim's containers can reach no other.
+    fn gpus_within_reach(&self, claim: &PreparedClaim) -> BTreeSet<u32> {
+        let Snapshot { inventory, policy, .. } = self.snapshot;
+        let managed =
+            inventory.found.gpus.iter().filter(|gpu| !Offer::new(gpu, policy, Default::default()).is_excluded);
+        let minors: BTreeSet<u32> = managed.filter_map(|gpu| gpu.minor).collect();
+        let is_admin = claim.devices.iter().any(|device| device.access == Access::Admin);
+        if minors.len() < 2 || is_admin || policy.enforcement == EnforcementSetting::Off {
+            BTreeSet::new()
+        } else {
+            minors
+        }
     }
 
     /// It stands at the spec's level, so that it runs once for a container however many of the claim's GPUs that has.
     fn hook(&self, claim: &PreparedClaim, work: &HookWork) -> Option<Hook> {
-        if work.shares.is_empty() && work.gpus_to_clear.is_empty() {
+        if work.shares.is_empty() && work.gpus_to_clear.is_empty() && work.node_gpus.is_empty() {
             return None;
         }
         let mut args = vec![
@@ -161,6 +178,10 @@ impl ClaimSpecs<'_> {
         ];
         args.extend(work.shares.iter().map(|share| format!("--share={share}")));
         args.extend(work.gpus_to_clear.iter().map(|gpu| format!("--clear-gpu={gpu}")));
+        if !work.node_gpus.is_empty() {
+            let minors: Vec<String> = work.node_gpus.iter().map(u32::to_string).collect();
+            args.push(format!("--node-gpus={}", minors.join(",")));
+        }
         if claim.devices.iter().any(|device| device.request_name != claim.devices[0].request_name) {
             args.push("--only-mounted".into());
         }

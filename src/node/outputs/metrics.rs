@@ -81,6 +81,9 @@ impl Metrics {
         per_gpu("gpu_shares", "Shares taken", &|gpu| Some(gpu.shares.into()));
         per_gpu("gpu_max_shares", "Shares offered", &|gpu| Some(gpu.max_shares.into()));
         per_gpu("gpu_healthy", "1 while the GPU takes new claims", &|gpu| Some(gpu.fault.is_none().into()));
+        per_gpu("gpu_watchdog_failing", "1 while the watchdog cannot see or act on the GPU", &|gpu| {
+            Some(gpu.watchdog_fault.is_some().into())
+        });
         let mode = |gpu| ([gpu_labels(gpu), vec![("mode", gpu.mode.to_string())]].concat(), Some(1));
         registry.register(
             "gpu_mode",

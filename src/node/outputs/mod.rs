@@ -7,6 +7,7 @@ pub mod install;
 pub mod metrics;
 pub mod node_files;
 pub mod publish;
+pub mod refusals;
 pub mod slice;
 pub mod status;
 mod stored_claim;

@@ -148,21 +148,20 @@ impl NodeFiles {
         let plugin_dir = self.paths.plugin_dir();
         let mounts = spec.devices.iter().flat_map(|device| &device.container_edits.mounts);
         for mount in mounts.filter(|mount| mount.host_path.starts_with(&plugin_dir)) {
-            self.prepare_mount(&mount.host_path)?;
+            open_to_containers(&self.paths, &mount.host_path)?;
+            self.make_claim_directory(&claim.uid)?;
         }
         let stamp = write_if_different(&self.paths.claim_cdi_file(&claim.uid), spec)?;
         self.claim_specs.insert(claim.uid.clone(), Written { source: claim.clone(), stamp });
         Ok(())
     }
 
-    fn prepare_mount(&self, path: &Path) -> Result<()> {
-        let all_claims = claim_directory(&self.paths.plugin_dir(), "");
-        if path.starts_with(&all_claims) {
-            // Their common parent is closed to the host's users, since any user can write a ledger.
-            let made = DirBuilder::new().recursive(true).mode(0o700).create(&all_claims);
-            made.and_then(|()| fs::create_dir_all(path)).with_context(|| format!("cannot make {}", path.display()))?;
-        }
-        open_to_containers(&self.paths, path)
+    /// The hook mounts files from there, which inherit its SELinux label.
+    fn make_claim_directory(&self, uid: &str) -> Result<()> {
+        let path = claim_directory(&self.paths.plugin_dir(), uid);
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(&path);
+        made.with_context(|| format!("cannot make {}", path.display()))?;
+        open_to_containers(&self.paths, &path)
     }
 }
 

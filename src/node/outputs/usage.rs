@@ -1,6 +1,6 @@
 //! Each GPU's and container's figures, for the usage page and the metrics.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
 use vramshare_api::report::{ContainerUsage, GpuUsage};
@@ -15,7 +15,11 @@ use crate::inputs::snapshot::Snapshot;
 
 /// What the watchdog last saw on each GPU that it watches.
 #[derive(Clone, Default)]
-pub struct Readings(Arc<Mutex<HashMap<String, Seen>>>);
+pub struct Readings {
+    seen: Arc<Mutex<HashMap<String, Seen>>>,
+    /// Why it cannot see or act on some of them.
+    faults: Arc<Mutex<BTreeMap<String, String>>>,
+}
 
 struct Seen {
     containers: Arc<Containers>,
@@ -25,20 +29,28 @@ struct Seen {
 
 impl Readings {
     pub fn set(&self, gpu: &str, containers: Arc<Containers>, usage: Option<Usage>) {
-        self.0.lock().unwrap().insert(gpu.into(), Seen { containers, usage });
+        self.seen.lock().unwrap().insert(gpu.into(), Seen { containers, usage });
     }
 
     pub fn remove(&self, gpu: &str) {
-        self.0.lock().unwrap().remove(gpu);
+        self.seen.lock().unwrap().remove(gpu);
+    }
+
+    /// Gives those of before.
+    pub fn replace_faults(&self, faults: BTreeMap<String, String>) -> BTreeMap<String, String> {
+        std::mem::replace(&mut self.faults.lock().unwrap(), faults)
     }
 }
 
 pub fn gpus(snapshot: &Snapshot, claims: &Claims, readings: &Readings, sharing_is_served: bool) -> Vec<GpuUsage> {
-    let readings = readings.0.lock().unwrap();
+    let (seen, faults) = (readings.seen.lock().unwrap(), readings.faults.lock().unwrap());
     let of_gpu = |gpu: &Gpu| {
         let reservations = claims.reservations(&gpu.uuid);
         let offer = Offer::published(gpu, &snapshot.policy, reservations, sharing_is_served);
-        gpu_usage(gpu, offer, reservations, readings.get(&gpu.uuid))
+        GpuUsage {
+            watchdog_fault: faults.get(&gpu.uuid).cloned(),
+            ..gpu_usage(gpu, offer, reservations, seen.get(&gpu.uuid))
+        }
     };
     snapshot.inventory.found.gpus.iter().map(of_gpu).collect()
 }

@@ -2,11 +2,15 @@
 
 use std::sync::Arc;
 
+use anyhow::{Error, Result};
 use tokio::sync::watch;
 use vramshare_core::claims::Claims;
 use vramshare_core::prepared::PreparedClaim;
+use vramshare_enforce::container::LimitedContainer;
+use vramshare_enforce::gpu_state::GpuStateDir;
+use vramshare_enforce::locked_gpu::LockedGpu;
 
-use crate::config::Paths;
+use crate::config::{LOCK_TIMEOUT, Paths};
 use crate::events::Events;
 use crate::inputs::sessions::{Session, Sessions};
 use crate::inputs::snapshot::Inputs;
@@ -38,4 +42,31 @@ impl Handles {
     pub fn claim(&self, uid: &str) -> Option<Arc<PreparedClaim>> {
         self.claims.borrow().get(uid).cloned()
     }
+}
+
+/// What the steps of one GPU's watchdog share.
+pub struct WatchedGpu {
+    pub handles: Handles,
+    pub reporters: Reporters,
+    pub directory: GpuStateDir,
+    pub nvml: Arc<Session>,
+}
+
+impl WatchedGpu {
+    pub fn new(handles: Handles, reporters: Reporters, gpu: &str) -> Self {
+        Self { directory: GpuStateDir::new(&handles.paths.run_dir, gpu), nvml: handles.nvml(gpu), handles, reporters }
+    }
+
+    pub fn uuid(&self) -> &str {
+        &self.directory.gpu
+    }
+
+    pub fn lock(&self) -> Result<LockedGpu<'_>> {
+        LockedGpu::lock(&self.directory, &self.nvml, LOCK_TIMEOUT)
+    }
+}
+
+/// A failure may end up in an Event on the node, so it gives the pod's UID and no tenant's names.
+pub fn naming(container: &LimitedContainer, error: Error) -> Error {
+    error.context(format!("a container of pod {}", container.name.pod_uid))
 }

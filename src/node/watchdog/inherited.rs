@@ -58,6 +58,6 @@ fn clear_new_containers(handles: &Handles, before: &Cleared) -> Result<Cleared> 
 fn clear(handles: &Handles, cgroup: &Cgroup, gpu: &str) -> Result<()> {
     let directory = GpuStateDir::new(&handles.paths.run_dir, gpu);
     let nvml = handles.nvml(gpu);
-    let locked = LockedGpu::lock(&directory, &nvml, Some(LOCK_TIMEOUT))?;
+    let locked = LockedGpu::lock(&directory, &nvml, LOCK_TIMEOUT)?;
     mechanism::clear_inherited_limits(&nvml, gpu, cgroup, &locked.containers.limiters_of(cgroup))
 }

@@ -21,6 +21,12 @@ groups:
     labels: {severity: critical}
     annotations:
       summary: "{{ $labels.gpu }} on {{ $labels.node }} takes no new claims. The node's Events say why."
+  - alert: VramshareWatchdogFailing
+    expr: max by (node, gpu) (vramshare_gpu_watchdog_failing) == 1
+    for: 1m
+    labels: {severity: critical}
+    annotations:
+      summary: The watchdog cannot see or act on {{ $labels.gpu }} on {{ $labels.node }}. The node's Events say why.
   - alert: VramshareGpuNotShared
     expr: max by (node, gpu) (vramshare_gpu_mode{mode="none", gpu!~"MIG-.*"})
     for: 15m

@@ -53,19 +53,14 @@ fn limits_hold_for_any_user_and_across_processes() {
     );
     drop(first);
 
-    let files = node.exec("locked", "ls /opt/vramshare/GPU-*/ledgers | wc -l").success();
-    assert_eq!(files.trim(), "2", "a tenant sees no other's ledger");
-    assert_contains(
-        &node.exec("halves", "for file in /opt/vramshare/GPU-*/limits/*; do echo >$file; done").failure(),
-        "Read-only",
-    );
+    assert_contains(&node.exec("halves", "cd /.vramshare/GPU-* && echo >limit").failure(), "Read-only");
 
     set_daemon_present(&node, false);
     node.restart("locked");
     node.exec("locked", script).success();
     set_daemon_present(&node, true);
-    let ledgers = node.plugin_file(&format!("shares/{}/{}/ledgers", node.uid("locked"), node.gpu(0)));
-    eventually("the ended container's ledger is removed", || fs::read_dir(&ledgers).unwrap().count() == 2);
+    let limits = node.plugin_file(&format!("shares/{}/{}/limits", node.uid("locked"), node.gpu(0)));
+    eventually("the ended container's files are removed", || fs::read_dir(&limits).unwrap().count() == 2);
 
     let bypass = node.workload("locked", &["--bypass"]).holding("10Gi");
     assert_contains(&wait_until_stopped(&node, "locked"), "It got round its limit");
@@ -91,7 +86,7 @@ fn borrowing_and_the_kill_switch_work_as_with_cgroups() {
     node.set_policy(json!({"enforcement": "Off"}));
     eventually("a running process's limit is lifted", || owner.ask("alloc 50Gi") == "granted");
     node.run("during", json!({"limit": "4Gi"}));
-    assert!(!cdi_text(&node, "during").contains("preload") && node.allocates("during", "20Gi"));
+    assert!(!cdi_text(&node, "during").contains("libvramshare") && node.allocates("during", "20Gi"));
     assert_eq!(owner.ask("free"), "freed");
 
     node.set_policy(json!({"enforcement": "Auto"}));

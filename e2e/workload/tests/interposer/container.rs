@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
-use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use gpu_alloc::client::Ioctl;
 use sim_driver::{Call, Machine, SOCKET_NAME};
 use vramshare_interposer::LIBRARY;
-use vramshare_interposer::layout::{self, Bounds, LEDGERS, LIBRARY_PATH, LIMITS, ROOT, encode_limit};
+use vramshare_interposer::layout::{self, Bounds, LEDGER, LIBRARY_PATH, LIMIT, ROOT, encode_limit};
 
 pub const MIB: u64 = 1 << 20;
 /// In the container, where any user may run them.
@@ -87,9 +87,9 @@ impl Container {
 
     pub fn add_share(&self, gpu: usize, bytes: u64) {
         let files = [
-            (self.file(gpu, LIMITS), &encode_limit(bytes)[..], 0o444),
-            (self.file(gpu, LEDGERS), &[0; layout::LEDGER_BYTES], 0o666),
-            (self.second_file(gpu, LEDGERS), &vec![0; layout::EXPORTS_BYTES], 0o666),
+            (self.file(gpu, LIMIT), &encode_limit(bytes)[..], 0o444),
+            (self.file(gpu, LEDGER), &[0; layout::LEDGER_BYTES], 0o666),
+            (self.second_file(gpu, LEDGER), &vec![0; layout::EXPORTS_BYTES], 0o666),
         ];
         for (path, content, mode) in files {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -99,17 +99,17 @@ impl Container {
     }
 
     pub fn move_limit(&self, bytes: u64) {
-        File::options().write(true).open(self.file(0, LIMITS)).unwrap().write_all_at(&encode_limit(bytes), 0).unwrap();
+        File::options().write(true).open(self.file(0, LIMIT)).unwrap().write_all_at(&encode_limit(bytes), 0).unwrap();
     }
 
     /// For programs that start later.
     pub fn set_bounds(&self, request: u64, limit: u64) {
-        fs::write(self.second_file(0, LIMITS), Bounds { request, limit }.encode().as_flattened()).unwrap();
+        fs::write(self.second_file(0, LIMIT), Bounds { request, limit }.encode().as_flattened()).unwrap();
     }
 
     /// The bounds beside the limit, or the exports beside the ledger.
     pub fn second_file(&self, gpu: usize, kind: &str) -> PathBuf {
-        let suffix = if kind == LIMITS { layout::BOUNDS_SUFFIX } else { layout::EXPORTS_SUFFIX };
+        let suffix = if kind == LIMIT { layout::BOUNDS_SUFFIX } else { layout::EXPORTS_SUFFIX };
         format!("{}{suffix}", self.file(gpu, kind).display()).into()
     }
 
@@ -118,8 +118,7 @@ impl Container {
     }
 
     pub fn file(&self, gpu: usize, kind: &str) -> PathBuf {
-        let root = fs::metadata("/").unwrap();
-        Path::new(ROOT).join(&self.gpus[gpu]).join(kind).join(format!("{}-{}", root.dev(), root.ino()))
+        Path::new(ROOT).join(&self.gpus[gpu]).join(kind)
     }
 
     /// Loads a copy of the library, with accounts of its own, into this process.
@@ -148,19 +147,36 @@ fn enter_private_mounts() {
     // SAFETY: the call takes no pointer.
     assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNS) }, 0, "a mount namespace needs root");
     mount("", "/", libc::MS_REC | libc::MS_PRIVATE, "");
+    enter_writable_root();
     mount("tmpfs", "/dev", 0, "mode=755");
     // SAFETY: the path is a C string.
     assert_eq!(unsafe { libc::mknod(c"/dev/null".as_ptr(), libc::S_IFCHR, libc::makedev(1, 3)) }, 0);
     fs::set_permissions("/dev/null", Permissions::from_mode(0o666)).unwrap();
-    for directory in ["/dev/layers/etc", "/dev/layers/opt/vramshare"] {
+    for directory in ["/dev/layers/etc", ROOT] {
         fs::create_dir_all(directory).unwrap();
     }
     fs::write(PRELOAD_FILE, LIBRARY_PATH).unwrap();
-    for directory in ["/etc", "/opt"] {
-        mount("overlay", directory, libc::MS_RDONLY, &format!("lowerdir=/dev/layers{directory}:{directory}"));
-    }
+    mount("overlay", "/etc", libc::MS_RDONLY, "lowerdir=/dev/layers/etc:/etc");
     mount("tmpfs", ROOT, 0, "mode=755");
     fs::write(LIBRARY_PATH, LIBRARY).unwrap();
+}
+
+/// A tmpfs that shows the machine's top directories again, so that [`ROOT`] is not made on the machine.
+fn enter_writable_root() {
+    let (staging, working_directory) = (Path::new("/dev"), std::env::current_dir().unwrap());
+    mount("tmpfs", "/dev", 0, "mode=755");
+    fs::create_dir("/dev/dev").unwrap();
+    for entry in fs::read_dir("/").unwrap().map(Result::unwrap).filter(|entry| entry.path() != staging) {
+        let twin = staging.join(entry.file_name());
+        if let Ok(target) = fs::read_link(entry.path()) {
+            symlink(target, twin).unwrap();
+        } else if entry.path().is_dir() {
+            fs::create_dir(&twin).unwrap();
+            mount(entry.path().to_str().unwrap(), twin.to_str().unwrap(), libc::MS_BIND | libc::MS_REC, "");
+        }
+    }
+    std::os::unix::fs::chroot(staging).unwrap();
+    std::env::set_current_dir(working_directory).unwrap();
 }
 
 pub fn mount(kind: &str, target: &str, flags: libc::c_ulong, options: &str) {

@@ -1,6 +1,6 @@
 //! Memory that outlives its first handle: by export, import or duplicate.
 
-use vramshare_interposer::layout::LEDGERS;
+use vramshare_interposer::layout::LEDGER;
 
 use crate::container::{Container, MIB};
 use crate::program::{Library, Program};
@@ -100,7 +100,7 @@ fn another_processs_duplicate_is_charged_once_whoever_lets_go_first() {
 #[test]
 fn without_a_table_an_export_stays_charged_until_its_process_ends() {
     let container = Container::with_limit(4096 * MIB);
-    std::fs::remove_file(container.second_file(0, LEDGERS)).unwrap();
+    std::fs::remove_file(container.second_file(0, LEDGER)).unwrap();
     let mut program = Program::holding("2Gi");
     export(&mut program);
     program.expect("free -> freed\nalloc 2Gi -> out of memory\nalloc 1Gi -> granted\nfree -> freed");

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::Value;
 use vramshare_interposer::LIBRARY;
-use vramshare_interposer::layout::LIMITS;
+use vramshare_interposer::layout::LIMIT;
 
 use crate::container::{Container, DRIVER_ROOT, MIB, PROGRAMS, built, mount};
 use crate::program::{GRANTED, Program, gpu_alloc};
@@ -206,9 +206,9 @@ import gpu, interposer, programs
 programs.use_driver(programs.find_driver_root())
 share = interposer.Share(gpu.list_gpus()[0])
 share.reset()
-print(list(share.file('limits', '.bounds').read_bytes()))";
+print(list(share.file('limit.bounds').read_bytes()))";
     machine.set_bounds(4096 * MIB, 4096 * MIB);
-    let expected = fs::read(machine.second_file(0, LIMITS)).unwrap();
+    let expected = fs::read(machine.second_file(0, LIMIT)).unwrap();
     assert_eq!(python(script, &[]).trim(), format!("{expected:?}"));
 }
 

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use vramshare_interposer::layout::{LEDGER_BYTES, LEDGERS, LIBRARY_PATH, LIMITS, NO_CEILING, ROOT};
+use vramshare_interposer::layout::{LEDGER, LEDGER_BYTES, LIBRARY_PATH, LIMIT, NO_CEILING, ROOT};
 
 use crate::container::{Container, DRIVER_ROOT, MIB, mount};
 use crate::program::{Library, Program, gpu_alloc};
@@ -148,7 +148,7 @@ fn damaged_files_refuse_with_one_line_until_they_are_mended(library: Library) {
     let forbid = |path: &Path| fs::set_permissions(path, Permissions::from_mode(0o600)).unwrap();
     let scribble =
         |path: &Path| fs::write(path, &[0x77; LEDGER_BYTES][..path.metadata().unwrap().len() as usize]).unwrap();
-    for kind in [LIMITS, LEDGERS] {
+    for kind in [LIMIT, LEDGER] {
         for damage in [remove, empty, forbid, scribble] {
             let path = container.file(0, kind);
             damage(&path);
@@ -168,7 +168,9 @@ fn losing_the_whole_directory_lifts_no_limit() {
     let container = Container::with_limit(1024 * MIB);
     let mut program = Program::start();
     program.expect(&format!("info {} -> total 81920 free 81920", container.gpus[1]));
-    mount("tmpfs", "/opt", 0, "");
+    // SAFETY: the path is a C string.
+    assert_eq!(unsafe { libc::umount2(c"/.vramshare".as_ptr(), libc::MNT_DETACH) }, 0);
+    fs::remove_dir(ROOT).unwrap();
     program.expect("alloc 1Mi -> out of memory");
     assert!(program.complaints().contains(ROOT));
 }
@@ -177,7 +179,7 @@ fn losing_the_whole_directory_lifts_no_limit() {
 fn ordinary_programs_notice_nothing() {
     let _container = Container::with_limit(1024 * MIB);
     // `stty` reports the `errno` of its `ioctl`.
-    let script = "grep -o -m1 /opt/vramshare.* /proc/self/maps; echo | stty size 2>&1";
+    let script = "grep -o -m1 /.vramshare.* /proc/self/maps; echo | stty size 2>&1";
     let output = Command::new("sh").args(["-c", script]).env("LC_ALL", "C").output().unwrap();
     let expected = format!("{LIBRARY_PATH}\nstty: 'standard input': Inappropriate ioctl for device\n");
     assert_eq!(String::from_utf8_lossy(&output.stdout), expected);

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 
 use gpu_alloc::client::{Client, Ioctl, open_device};
 use sim_driver::abi::*;
-use vramshare_interposer::layout::{LEDGERS, PROCESS_OVERHEAD};
+use vramshare_interposer::layout::{LEDGER, PROCESS_OVERHEAD};
 
 use crate::container::{Container, MIB};
 
@@ -143,7 +143,7 @@ fn closed_exports_make_room_in_the_table() {
         client.export(&open_device("ctl").unwrap(), DEVICE, 0, &[handle]).unwrap();
         client.free(handle).unwrap();
     }
-    let entries_ever_used = std::fs::read(container.second_file(0, LEDGERS)).unwrap()[..8].try_into().unwrap();
+    let entries_ever_used = std::fs::read(container.second_file(0, LEDGER)).unwrap()[..8].try_into().unwrap();
     assert!(u64::from_ne_bytes(entries_ever_used) <= 4);
 }
 
