@@ -104,7 +104,8 @@ impl Kernel {
                 // The real NVML adds up the same two figures.
                 let listed = self.objects.processes_with(CLASS_COMPUTE, &gpu).into_iter().map(|pid| {
                     let usage = self.objects.usage(pid, &gpu);
-                    (pid, usage.private + usage.shared_as_owner + self.machine.uncharged_per_process)
+                    let bytes = usage.private + usage.shared_as_owner + self.machine.uncharged_per_process;
+                    (pid, if self.machine.unmeasured.contains(&pid) { u64::MAX } else { bytes })
                 });
                 return Ok(json!(listed.collect::<Vec<_>>()));
             }

@@ -54,6 +54,8 @@ pub struct Machine {
     pub controller_ends_at: Option<PathBuf>,
     /// Bytes that NVML lists for each process beyond what it allocated. Assumed: no source shows such memory.
     pub uncharged_per_process: u64,
+    /// Processes whose use NVML gives as `NVML_VALUE_NOT_AVAILABLE`, which `nvml.h` allows.
+    pub unmeasured: Vec<u32>,
     pub gpus: Vec<Gpu>,
     pub faults: Vec<Fault>,
 }
@@ -90,7 +92,8 @@ pub struct Gpu {
     pub mig: Option<Vec<String>>,
 }
 
-/// Makes calls of one name, such as `SetLimits`, fail or hang until the fault is removed.
+/// Makes calls of one name, such as `SetLimits`, fail or hang until the fault is removed. `Ioctl` makes programs'
+/// requests hang.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Fault {
     pub call: String,

@@ -32,6 +32,7 @@ pub fn named(profile: &str, libraries: &Path) -> Result<Machine> {
         accounting,
         controller_ends_at: None,
         uncharged_per_process: 0,
+        unmeasured: Vec::new(),
         gpus,
         faults: Vec::new(),
     })

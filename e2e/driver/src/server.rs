@@ -40,6 +40,14 @@ impl Server {
         self.kernel.lock().unwrap()
     }
 
+    pub fn stalls_requests(&self) -> bool {
+        stalls_requests(&self.kernel())
+    }
+
+    pub fn wait_out_stall(&self) {
+        drop(self.changed.wait_while(self.kernel(), |kernel| stalls_requests(kernel)));
+    }
+
     pub fn accept(self: &Arc<Self>, stream: UnixStream, pid: u32, is_root: bool) {
         let (server, id) = (self.clone(), self.kernel().connect(pid, is_root));
         std::thread::spawn(move || {
@@ -89,6 +97,10 @@ impl Server {
         std::thread::spawn(move || syscalls::supervise(&server, &listener));
         Some(())
     }
+}
+
+fn stalls_requests(kernel: &Kernel) -> bool {
+    kernel.machine.faults.iter().any(|fault| fault.call == "Ioctl")
 }
 
 /// The process ID is 0 for a test that calls from outside the node, which rustix cannot represent.

@@ -52,8 +52,22 @@ pub fn supervise(server: &Arc<Server>, listener: &OwnedFd) {
         // SAFETY: the structure is made of integers.
         let mut call: libc::seccomp_notif = unsafe { std::mem::zeroed() };
         // SAFETY: the request fills in this structure.
-        if unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call) } == 0 {
+        if unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call) } != 0 {
+            continue;
+        }
+        let serve = move |server: &Arc<Server>, listener: &OwnedFd| {
             respond(listener, call.id, answer(server, Caller { thread: call.pid }, &call.data));
+        };
+        let is_request =
+            i64::from(call.data.nr) == libc::SYS_ioctl && call.data.args[1] as u32 >> 8 & 0xff == IOCTL_TYPE;
+        if is_request && server.stalls_requests() {
+            let (server, listener) = (server.clone(), listener.try_clone().unwrap());
+            std::thread::spawn(move || {
+                server.wait_out_stall();
+                serve(&server, &listener);
+            });
+        } else {
+            serve(server, listener);
         }
     }
 }

@@ -97,9 +97,18 @@ pub struct Workload {
 impl Workload {
     /// The answer to `alloc SIZE`, `free` or `info`. It is empty if the container has been stopped.
     pub fn ask(&mut self, line: &str) -> String {
+        self.send(line);
+        self.answer()
+    }
+
+    /// The two halves of `ask`, for a request that stalls.
+    pub fn send(&self, line: &str) {
+        let _ = writeln!(self.child.stdin.as_ref().unwrap(), "{line}");
+    }
+
+    pub fn answer(&mut self) -> String {
         let mut answer = String::new();
-        let _ =
-            writeln!(self.child.stdin.as_ref().unwrap(), "{line}").and_then(|()| self.answers.read_line(&mut answer));
+        let _ = self.answers.read_line(&mut answer);
         answer.trim().into()
     }
 

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
-use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Error, Result, anyhow};
@@ -29,13 +28,12 @@ pub fn is_out_of_memory(status: Status) -> bool {
 }
 
 impl Gpu {
-    /// The GPU with this UUID, or else the first whose device node exists.
+    /// The GPU with this UUID, or else the first. As libcuda does, it passes over those whose nodes it cannot open.
     pub fn open(client: &Client, wanted: Option<&str>) -> Result<Self> {
         // SAFETY: the request holds no pointer.
         let cards = unsafe { client.send(CardInfo::default()) }.map_err(failure)?.cards;
-        for card in
-            cards.iter().filter(|it| it.is_valid != 0 && Path::new(&format!("/dev/nvidia{}", it.minor)).exists())
-        {
+        for card in cards.iter().filter(|card| card.is_valid != 0) {
+            let Ok(node) = open_device(&card.minor.to_string()) else { continue };
             let (mut name, mut info) =
                 (UuidFromId { id: card.id, ..UuidFromId::default() }, IdInfo { id: card.id, ..IdInfo::default() });
             // SAFETY: the parameters hold no pointer.
@@ -43,7 +41,7 @@ impl Gpu {
                 .map_err(failure)?;
             let uuid = std::ffi::CStr::from_bytes_until_nul(&name.uuid)?.to_str()?;
             if wanted.is_none_or(|wanted| wanted == uuid) {
-                let (node, uvm) = (open_device(&card.minor.to_string())?, open_device("-uvm")?);
+                let uvm = open_device("-uvm")?;
                 let device = client.device(0, info.device_instance).map_err(failure)?;
                 let subdevice = client.subdevice(device, 0).map_err(failure)?;
                 client.address_space(device).map_err(failure)?;

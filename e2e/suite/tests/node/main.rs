@@ -8,15 +8,19 @@ mod consumers;
 mod crashes;
 mod hook;
 mod hosts;
+mod images;
 mod interposer;
 mod other_clients;
 mod policy;
+mod privileged;
 mod real_libraries;
+mod recalls;
 mod restarts;
 mod runtimes;
 mod sick_gpus;
 mod upgrades;
 mod verify;
+mod watchdog;
 
 use std::fs;
 

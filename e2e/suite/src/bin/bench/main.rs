@@ -1,6 +1,7 @@
 //! `make bench`: measures the release build on real nodes, beside the floor and any peer.
 
 mod cluster;
+mod container;
 mod hook;
 mod plugin;
 mod report;
@@ -30,7 +31,7 @@ struct Options {
     /// A command that does nothing in the peer's hook program, such as `nvidia-cdi-hook noop`
     #[arg(long)]
     peer_hook: Option<String>,
-    /// Times the command on standard input as a hook. The benchmark runs this on the node.
+    /// Times the hooks that standard input describes. The benchmark runs this on the node.
     #[arg(long, hide = true)]
     time_hook: bool,
 }
@@ -39,6 +40,8 @@ struct Options {
 enum Part {
     /// Calls on the plugin's socket, start-up, memory, the hook and the watchdog
     Plugin,
+    /// The hook beside restarting borrowers
+    Restarts,
     /// Pod starts, admission, reaction times and load on the API server
     Pods,
     /// kubectl vram on 100 and 1,000 nodes
@@ -55,6 +58,9 @@ fn main() {
     let peer = peer.map(|(command, driver)| Subject { command, socket: options.peer_socket, driver });
     if runs(Part::Plugin) {
         plugin::measure(&mut report, peer.as_ref(), options.peer_hook.as_deref());
+    }
+    if runs(Part::Restarts) {
+        hook::measure_among_restarts(&mut report);
     }
     if runs(Part::Pods) {
         cluster::pods(&mut report);

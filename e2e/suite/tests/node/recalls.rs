@@ -1,0 +1,90 @@
+//! A borrower is stopped only for a need that still exists, and a request is honoured during every transition.
+
+use std::time::{Duration, Instant};
+
+use e2e::manifest::{CLAIMS, PODS};
+use e2e::{Node, assert_contains, eventually};
+use serde_json::{Value, json};
+
+use crate::{ENFORCEMENT, assert_undisturbed, heal, inject, let_the_watchdog_look, wait_until_stopped};
+
+const CEILING: &str = "/containers/0/ceiling";
+
+#[test]
+fn a_second_recall_has_its_own_grace_and_a_withdrawn_one_stops_nobody() {
+    let node = Node::up("h100");
+    node.run("borrower", json!({"request": "10Gi"}));
+    let mut borrower = node.workload("borrower", &[]).holding("70Gi").holding("10Gi");
+
+    node.submit("withdrawn", json!({"limit": "40Gi"}));
+    node.wait_for_usage(CEILING, "40Gi");
+    for collection in [PODS, CLAIMS] {
+        node.call("DELETE", &format!("{collection}/withdrawn"), &Value::Null).unwrap();
+    }
+    node.wait_for_limits("borrower", "10Gi/none");
+    assert_undisturbed(&node, "borrower");
+
+    // It answers the first of two recalls, and is given the whole grace for the second.
+    node.submit("first", json!({"limit": "10Gi"}));
+    node.wait_for_usage(CEILING, "70Gi");
+    std::thread::sleep(Duration::from_secs(2));
+    let before_the_second = Instant::now();
+    node.submit("second", json!({"limit": "10Gi"}));
+    node.wait_for_usage(CEILING, "60Gi");
+    assert_eq!(borrower.ask("free"), "freed");
+    eventually("the borrower is stopped", || borrower.ask("info").is_empty());
+    assert!(before_the_second.elapsed() >= Duration::from_secs(10));
+    assert_contains(&wait_until_stopped(&node, "borrower"), "used 70Gi");
+    ["first", "second"].iter().for_each(|pod| node.wait_until_running(pod));
+    node.end_all();
+}
+
+fn a_claim_waits_for_what_was_taken_under_the_kill_switch(profile: &str) {
+    let node = Node::up(profile);
+    node.set_policy(json!({"enforcement": "Off"}));
+    node.wait_for_device(ENFORCEMENT, "off");
+    node.run("greedy", json!({"limit": "4Gi"}));
+    let greedy = node.workload("greedy", &[]).holding("75Gi");
+
+    node.set_policy(json!({"enforcement": "Auto"}));
+    node.run("newcomer", json!({"limit": "20Gi"}));
+    assert!(node.allocates("newcomer", "19Gi"));
+    assert_contains(&wait_until_stopped(&node, "greedy"), "it kept the memory");
+    drop(greedy);
+    node.end_all();
+}
+
+#[test]
+fn a_claim_waits_for_what_was_taken_under_the_kill_switch_with_cgroups() {
+    a_claim_waits_for_what_was_taken_under_the_kill_switch("h100");
+}
+
+#[test]
+fn a_claim_waits_for_what_was_taken_under_the_kill_switch_with_the_interposer() {
+    a_claim_waits_for_what_was_taken_under_the_kill_switch("h100-r580");
+}
+
+#[test]
+fn an_allocation_that_stalls_in_the_driver_counts_as_borrowed() {
+    let node = Node::up("h100-r580");
+    node.run("borrower", json!({"request": "10Gi"}));
+    let mut borrower = node.workload("borrower", &[]).holding("1Gi");
+    let ledger = || node.exec("borrower", "md5sum /.vramshare/GPU-*/ledger").success();
+    let before = ledger();
+    inject(&node, "Ioctl", None, None);
+    borrower.send("alloc 70Gi");
+    eventually("the library has charged it", || ledger() != before);
+
+    node.submit("owner", json!({"limit": "40Gi"}));
+    node.wait_for_usage("/containers/0/used", "71Gi");
+    node.wait_for_usage(CEILING, "40Gi");
+    assert!(!node.is_running("owner"));
+    heal(&node);
+    assert_eq!([borrower.answer(), borrower.ask("free")], ["granted", "freed"]);
+    node.wait_until_running("owner");
+    assert!(node.allocates("owner", "39Gi"));
+    let_the_watchdog_look(&node);
+    assert_undisturbed(&node, "borrower");
+    drop(borrower);
+    node.end_all();
+}
