@@ -6,6 +6,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use rustix::fs::{StatVfsMountFlags, fstatvfs};
 use vramshare_enforce::startup::DetachedMount;
 
 use crate::oci::{DeviceRule, State};
@@ -21,8 +22,9 @@ pub fn hide_other_gpus(minors: &[u32], state: &State) -> Result<()> {
     let startup = state.startup()?;
     startup.inside(|inside| {
         for node in hidden.iter().map(|minor| PathBuf::from(format!("/dev/nvidia{minor}"))) {
-            // A volume may be the host's own `/dev`, where the GPU must stay as it is.
+            // Another claim's hook may have hidden it. And a volume may be the host's `/dev`, which must stay as it is.
             if let Ok(found) = startup.root.find_without_following(&node)
+                && !fstatvfs(&found)?.f_flag.contains(StatVfsMountFlags::NODEV)
                 && !inside.reaches_the_host(&found)?
             {
                 let same_node = DetachedMount::of(&found)?;
