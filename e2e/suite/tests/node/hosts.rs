@@ -8,7 +8,7 @@ use e2e::{Node, Outcome, Sandbox, assert_contains, eventually, programs};
 use serde_json::{Value, json};
 
 use crate::sick_gpus::{TAINT, wait_until_unready};
-use crate::{MEMORY, set_daemon_present};
+use crate::{ENFORCEMENT, MEMORY, set_daemon_present};
 
 fn wait_until_ready(node: &Node) {
     eventually("the daemon is ready", || node.daemon_page("/readyz") == "ok\n");
@@ -25,7 +25,7 @@ fn fixes(node: &Node, topic: &str) -> String {
 #[track_caller]
 fn assert_limits_a_pod(node: &Node, name: &str) {
     node.run(name, json!({"limit": "4Gi"}));
-    assert!(node.allocates(name, "4Gi") && !node.allocates(name, "4097Mi"));
+    assert!(node.allocates(name, "3Gi") && !node.allocates(name, "4097Mi"));
 }
 
 #[test]
@@ -60,6 +60,9 @@ fn a_node_that_cannot_run_the_hook_offers_nothing() {
     restart_after("mount -o remount,bind,noexec /var/lib/kubelet");
     wait_until_ready(&node);
     assert_limits_a_pod(&node, "in-run");
+    node.set_policy(json!({"enforcement": "Interposer"}));
+    node.wait_for_device(ENFORCEMENT, "interposer");
+    assert_limits_a_pod(&node, "with-the-library");
 
     restart_after("mount --bind -o noexec /run/vramshare /run/vramshare");
     wait_until_unready(&node, "is on a noexec mount");

@@ -58,7 +58,10 @@ fn limits_hold_under_crun_and_in_user_namespaces() {
     node.sh("rm /dev/nvidia*; mknod /dev/nvidia-uvm c 1 3");
     set_daemon_present(&node, true);
     eventually("the daemon is ready", || node.daemon_page("/readyz") == "ok\n");
-    limits_hold(&node, &[("crun", Sandbox::CRUN), ("runc-userns", Sandbox::RUNC_USERNS)]);
+    limits_hold(
+        &node,
+        &[("crun", Sandbox::CRUN), ("runc-userns", Sandbox::RUNC_USERNS), ("crun-userns", Sandbox::CRUN_USERNS)],
+    );
     let uvm = |root: &str| node.sh(&format!("stat -c '%t %T %a' {root}/dev/nvidia-uvm"));
     assert_eq!(uvm(""), uvm("/run/nvidia/driver"), "the node of an earlier driver is replaced");
 }
