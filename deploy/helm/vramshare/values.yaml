@@ -15,7 +15,8 @@ driverRoot: /
 driverSpec: ""
 kubeletDir: /var/lib/kubelet
 cdiDir: /var/run/cdi
-# Where to install the hook on the nodes. Empty means under kubeletDir. Set it where that is mounted noexec.
+# Where to install the hooks on the nodes. Empty uses kubeletDir or /run, whichever is not mounted noexec.
+# Set it if both are, or if /run is and GPU pods have `hostUsers: false`.
 hookDir: ""
 
 # The spec of the GpuSharingPolicy called "default"; see `kubectl explain gpusharingpolicy.spec`.
