@@ -145,6 +145,17 @@ pub fn a_copy_with_a_higher_limit_never_becomes_a_loan(node: &Node) {
     assert_contains(&refusal, "8Gi was reserved for the claim that this one is a copy of; remove it");
     copy("resourceclaim", "").success();
 
+    // The release's reservation in a template looks just like one that its author wrote.
+    let raised = "kubectl get resourceclaimtemplate released-client -o yaml | sed 's/limit: 16G/limit: 36Gi/; s/released-client/raised/'";
+    eventually("a copy of the release's template is warned of", || {
+        node.sh(&format!("{raised} | kubectl create --dry-run=server -f -"))
+            .contains("reserves only 15259Mi and borrows")
+    });
+    for flags in ["--limit 8Gi --consumers 2", "--request 8Gi --limit 36Gi"] {
+        let printed = node.sh(&format!("kubectl vram template {flags} plain | kubectl create --dry-run=server -f -"));
+        assert!(!printed.contains("Warning"), "{printed}");
+    }
+
     let unfinished = fs::read_to_string(e2e::repo().join("deploy/examples/quickstart.yaml")).unwrap();
     let unfinished = unfinished.split("---").next().unwrap().replace("limit: 8Gi", "limit: ");
     for command in ["apply", "apply --server-side", "create"] {
