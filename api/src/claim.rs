@@ -8,7 +8,7 @@ use k8s_openapi::api::resource::v1::{
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity as Text;
 
-use crate::parameters::GpuMemory;
+use crate::parameters::{GIVE_NOTHING, GpuMemory};
 use crate::quantity::Quantity;
 use crate::{API_VERSION, DRIVER, MEMORY, Mib, SHARES};
 
@@ -85,6 +85,9 @@ pub fn asked(spec: &DeviceClaim, request: &Request) -> Result<(Option<GpuMemory>
         }
         (Some(GpuMemory { limit: Some(limit), .. }), Some(capacity)) if capacity > limit => {
             bail!("capacity.requests.memory {capacity} is above limit {limit}; lower the request or raise the limit")
+        }
+        (Some(config), None) if config == GpuMemory::default() => {
+            bail!("its parameters have only consumers: 1, so {GIVE_NOTHING}")
         }
         _ => Ok((config, capacity)),
     }

@@ -9,6 +9,8 @@ use crate::{API_VERSION, Mib};
 pub const KIND: &str = "GpuMemory";
 /// As many pods as can share one claim.
 pub const MAX_CONSUMERS: u32 = 256;
+pub(crate) const GIVE_NOTHING: &str =
+    "they give nothing; set limit to an amount such as 8Gi, or remove them to take a whole GPU";
 const FIELDS: [&str; 3] = ["request", "limit", "consumers"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,10 +43,7 @@ impl GpuMemory {
             }
         }
         // kubectl drops a field that has no value, so this is what an empty `limit:` becomes.
-        ensure!(
-            FIELDS.iter().any(|field| parameters.get(field).is_some()),
-            "they give nothing; set limit to an amount such as 8Gi, or remove them to take a whole GPU"
-        );
+        ensure!(FIELDS.iter().any(|field| parameters.get(field).is_some()), GIVE_NOTHING);
         if let (Some(request), Some(limit)) = (memory.request, memory.limit) {
             ensure!(request <= limit, "request {request} is above limit {limit}; lower the request or raise the limit");
         }

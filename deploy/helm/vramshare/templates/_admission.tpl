@@ -57,9 +57,14 @@ optional.ofNonZeroValue({{ include "vramshare.cel.devices" . }}.?requests.orValu
     {{- end }}
 {{- end }}
 
-{{/* The amounts of the last config that applies to a request. */}}
+{{/* The index of the last config that applies to a request, or -1. */}}
+{{- define "vramshare.cel.winnerIndex" -}}
+variables.configs.map(c, !has(c.requests) || {{ . }}.name in c.requests || {{ . }}.parent in c.requests).lastIndexOf(true)
+{{- end }}
+
+{{/* That config's amounts. */}}
 {{- define "vramshare.cel.winner" -}}
-variables.amounts[?variables.configs.map(c, !has(c.requests) || {{ . }}.name in c.requests || {{ . }}.parent in c.requests).lastIndexOf(true)].orValue({})
+variables.amounts[?{{ include "vramshare.cel.winnerIndex" . }}].orValue({})
 {{- end }}
 
 {{/* The names of the requests whose capacity.requests.memory was added by admission. */}}

@@ -22,6 +22,7 @@
 
 {{- if .Values.admission.validate }}
 {{- $classes := concat (list "gpu.vramshare.io" "mig.vramshare.io") .Values.admission.deviceClasses | toJson }}
+{{- $givesNothing := "they give nothing; set limit to an amount such as 8Gi, or remove them to take a whole GPU" }}
 # Refuses at `kubectl apply` what the node would refuse when the pod starts, and amounts that would mislead the scheduler.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -60,7 +61,7 @@ spec:
           ? 'unknown field ' + strings.quote(p.filter(field, !(field in variables.fields))[0])
             + '; GpuMemory has request, limit and consumers'
         : size(p) == 2
-          ? 'they give nothing; set limit to an amount such as 8Gi, or remove them to take a whole GPU'
+          ? '{{ $givesNothing }}'
         : has(p.consumers) && !('%s'.format([p.consumers]).matches('^[1-9][0-9]*$') && type(p.consumers) != string && p.consumers <= 256)
           ? 'consumers is ' + (type(p.consumers) == string ? strings.quote(p.consumers) : '%s'.format([p.consumers]))
             + '; give a whole number from 1 to 256, without quotes'
@@ -93,7 +94,9 @@ spec:
         : has(capacity.shares) && !({{ include "vramshare.cel.isQuantity" "capacity.shares" }}
             ? quantity(capacity.shares).compareTo(quantity('1')) == 0 : false)
           ? 'capacity.requests.shares is ' + strings.quote(capacity.shares) + '; each allocation takes exactly 1, so leave it out'
-        : !has(capacity.memory) ? ''
+        : !has(capacity.memory) ? (size(variables.winners[i]) == 0
+            && variables.parameters[?{{ include "vramshare.cel.winnerIndex" "r" }}].?consumers.orValue(0) == 1
+          ? 'its parameters have only consumers: 1, so {{ $givesNothing }}' : '')
         : [{{ include "vramshare.cel.mib" "capacity.memory" | indent 10 | trim }}].map(memory,
           memory == 0 ? 'capacity.requests.memory: ' +
             {{- include "vramshare.cel.whyNoAmount" "capacity.memory" | nindent 12 }}

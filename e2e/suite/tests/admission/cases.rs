@@ -34,6 +34,7 @@ pub fn accepted() -> Vec<(Value, String)> {
         (devices(json!({"request": "15259Mi", "limit": "16G"})), "15259Mi"),
         (devices(json!({"limit": "8Gi", "consumers": 256})), "8Gi"),
         (devices(json!({"consumers": 2.0})), "-"),
+        (devices(json!({"capacity": "4Gi", "consumers": 1})), "4Gi"),
         (with_capacity(DRIVER, json!({"shares": "1"}), &[limit("8Gi", &[])]), "8Gi"),
         (with_capacity(DRIVER, json!({}), &[limit("8Gi", &[])]), "8Gi"),
         (pair(&[limit("1Gi", &[])]), "1Gi 1Gi"),
@@ -129,6 +130,7 @@ pub fn refused() -> Vec<(Value, &'static str)> {
         (devices(json!({"capacity": "4Gi", "request": "8Gi"})), "8Gi disagrees with capacity.requests.memory 4Gi"),
         (devices(json!({"capacity": "9Gi", "limit": "8Gi"})), "capacity.requests.memory 9Gi is above limit 8Gi"),
         (with_capacity(DRIVER, json!({}), &overruled), "did you mean 8Gi?"),
+        (devices(json!({"consumers": 1})), "only consumers: 1, so they give nothing"),
         (astray, r#"addressed to driver "vramshare.io"; it must be gpu.vramshare.io"#),
         (late_mistake, r#"/7": capacity.requests.memory: "#),
     ];
