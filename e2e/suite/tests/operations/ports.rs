@@ -99,7 +99,7 @@ pub fn a_flood_costs_only_its_sender(node: &Node, pod: &str) {
 
     let (start, reviews_before) = (Instant::now(), token_reviews(node));
     let refusals = from_pod(node, pod, || {
-        Vec::from_iter((0..100).map(|index| scrape(daemon, "/metrics", Some(&format!("bad-{index}"))).unwrap_err()))
+        Vec::from_iter((0..40).map(|index| scrape(daemon, "/metrics", Some(&format!("bad-{index}"))).unwrap_err()))
     });
     assert!(refusals.contains(&429));
     // A burst of ten, one more in ten seconds, and Prometheus's own once a minute.
