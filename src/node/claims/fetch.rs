@@ -1,12 +1,13 @@
-//! Reads ResourceClaims from the API server.
+//! Asks the API server about ResourceClaims and the pods that wait for them.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::resource::v1::ResourceClaim;
-use kube::api::ListParams;
+use kube::api::{ListParams, ObjectMeta, PostParams};
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::Semaphore;
 
@@ -41,6 +42,21 @@ impl Fetcher {
         };
         let claim = ask_api(timeout, get).await?;
         Ok(claim.filter(|claim| claim.metadata.uid.as_deref() == Some(uid)))
+    }
+
+    /// Whether a pod on this node is being deleted, or is gone. In doubt it is not.
+    ///
+    /// This is a dry run of a write, whose answer is the pod. Admission can confine that to our node, as it cannot a read.
+    pub async fn is_leaving(&self, namespace: &str, name: &str, uid: &str) -> bool {
+        let api = Api::<Pod>::namespaced(self.client.clone(), namespace);
+        let metadata = ObjectMeta { name: Some(name.into()), uid: Some(uid.into()), ..Default::default() };
+        let (pod, dry_run) =
+            (Pod { metadata, ..Default::default() }, PostParams { dry_run: true, field_manager: None });
+        match tokio::time::timeout(API_TIMEOUT, api.replace_status(name, &dry_run, &pod)).await {
+            Ok(Ok(pod)) => pod.metadata.deletion_timestamp.is_some(),
+            Ok(Err(kube::Error::Api(status))) => status.is_not_found(),
+            Ok(Err(_)) | Err(_) => false,
+        }
     }
 
     /// Those of the claims that still exist, by UID. This lists the whole cluster's, since none can be selected by UID.

@@ -154,11 +154,7 @@ impl Preparer {
     async fn release_if_withdrawn(&self, wanted: &Claim) -> Error {
         loop {
             sleep(ASK_AGAIN_AFTER).await;
-            let Ok(claim) = self.fetch(wanted).await else { continue };
-            let is_wanted = |claim: &ResourceClaim| {
-                claim.metadata.deletion_timestamp.is_none() && plan::is_allocated_here(claim, &self.node_name)
-            };
-            if claim.as_ref().is_some_and(is_wanted) {
+            if !self.is_withdrawn(wanted).await {
                 continue;
             }
             let uid = wanted.uid.clone();
@@ -171,6 +167,23 @@ impl Preparer {
                 return anyhow!("the claim was withdrawn while it waited for its memory");
             }
         }
+    }
+
+    async fn is_withdrawn(&self, wanted: &Claim) -> bool {
+        let claim = match self.fetch(wanted).await {
+            Ok(Some(claim)) => claim,
+            outcome => return outcome.is_ok(),
+        };
+        if claim.metadata.deletion_timestamp.is_some() || !plan::is_allocated_here(&claim, &self.node_name) {
+            return true;
+        }
+        // A pod that is being deleted keeps its claim until the kubelet has finished with it.
+        for pod in pods(&claim) {
+            if !self.fetcher.is_leaving(&wanted.namespace, &pod.name, &pod.uid).await {
+                return false;
+            }
+        }
+        pods(&claim).next().is_some()
     }
 
     /// Ends the claim's wait if every GPU has room for it.

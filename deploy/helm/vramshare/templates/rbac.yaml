@@ -19,6 +19,9 @@ rules:
 - {apiGroups: [vramshare.io], resources: [gpusharingpolicies], verbs: [list, watch]}
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+# To learn that a pod which waits for a borrower's memory is being deleted. The policy vramshare-own-node allows only
+# dry runs, on the pods of the daemon's node.
+- {apiGroups: [""], resources: [pods/status], verbs: [update]}
 # To learn who asks for the metrics, and whether they may.
 - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
 - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}

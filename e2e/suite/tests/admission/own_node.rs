@@ -1,6 +1,6 @@
 //! The policy that confines a daemon's token to its node.
 
-use e2e::manifest::{self, CLAIMS};
+use e2e::manifest::{self, CLAIMS, PODS};
 use e2e::{Node, assert_contains, eventually};
 use kube::config::Kubeconfig;
 use serde_json::{Value, json};
@@ -47,6 +47,24 @@ pub fn the_daemon_writes_only_for_its_node(node: &Node, claim: &str) {
     assert_contains(&patch("remote", report("remote")).unwrap_err(), "its own node's GPUs");
     assert_contains(&patch("remote", json!({"allocation": null})).unwrap_err(), "its own node's GPUs");
     node.call("DELETE", &path, &Value::Null).unwrap();
+
+    for name in ["gpu-node", "elsewhere"] {
+        let mut pod = manifest::pod(name, &[]);
+        pod["spec"]["nodeName"] = name.into();
+        node.create(PODS, &pod);
+    }
+    let bare = |name: &str| json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}});
+    let look_at = |name: &str| as_daemon("PUT", &format!("{PODS}/{name}/status"), bare(name));
+    look_at("gpu-node").unwrap();
+    assert_contains(&look_at("elsewhere").unwrap_err(), "only those of its own node");
+    assert_contains(&as_daemon("GET", &format!("{PODS}/gpu-node"), Value::Null).unwrap_err(), "cannot get");
+    let write = http::Request::put(format!("{PODS}/gpu-node/status")).header("content-type", "application/json");
+    let outcome =
+        node.runtime.block_on(client.request::<Value>(write.body(bare("gpu-node").to_string().into()).unwrap()));
+    assert_contains(&outcome.unwrap_err().to_string(), "may change no pod");
+    for name in ["gpu-node", "elsewhere"] {
+        node.call("DELETE", &format!("{PODS}/{name}?gracePeriodSeconds=0"), &Value::Null).unwrap();
+    }
 }
 
 /// With a token bound to the daemon's pod, which is what names the node.

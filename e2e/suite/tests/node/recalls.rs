@@ -16,13 +16,18 @@ fn a_second_recall_has_its_own_grace_and_a_withdrawn_one_stops_nobody() {
     node.run("borrower", json!({"request": "10Gi"}));
     let mut borrower = node.workload("borrower", &[]).holding("70Gi").holding("10Gi");
 
-    node.submit("withdrawn", json!({"limit": "40Gi"}));
-    node.wait_for_usage(CEILING, "40Gi");
-    for collection in [PODS, CLAIMS] {
-        node.call("DELETE", &format!("{collection}/withdrawn"), &Value::Null).unwrap();
+    // A claim from a template stays until its pod has gone, as the second does here.
+    for (name, collections) in [("withdrawn", &[PODS, CLAIMS][..]), ("pod-only", &[PODS])] {
+        node.submit(name, json!({"limit": "40Gi"}));
+        node.wait_for_usage(CEILING, "40Gi");
+        for collection in collections {
+            node.call("DELETE", &format!("{collection}/{name}"), &Value::Null).unwrap();
+        }
+        node.wait_for_limits("borrower", "10Gi/none");
+        assert_undisturbed(&node, "borrower");
+        eventually("the pod has gone", || node.pod(name).is_null());
+        eventually("the recall is over", || !node.daemon_page("/usage").contains(r#""ceiling":"40Gi""#));
     }
-    node.wait_for_limits("borrower", "10Gi/none");
-    assert_undisturbed(&node, "borrower");
 
     // It answers the first of two recalls, and is given the whole grace for the second.
     node.submit("first", json!({"limit": "10Gi"}));

@@ -29,6 +29,15 @@ tests:
     - exp_labels: {severity: critical, node: a, gpu: GPU-a}
       exp_annotations: {summary: GPU-a on a takes no new claims. The node's Events say why.}
 
+- name: a watchdog that keeps failing, but not one that recovers
+  input_series:
+  - {series: 'vramshare_gpu_watchdog_failing{node="blind", gpu="GPU-a"}', values: 1x5}
+  - {series: 'vramshare_gpu_watchdog_failing{node="recovered", gpu="GPU-b"}', values: 1x2 0x2}
+  promql_expr_test:
+  - expr: *firing
+    eval_time: 5m
+    exp_samples: [{labels: '{alertname="VramshareWatchdogFailing", node="blind"}', value: 1}]
+
 - name: GPUs without enforcement, apart from MIG instances
   input_series:
   - {series: 'vramshare_gpu_mode{node="none", gpu="GPU-a", mode="none"}', values: 1x60}
