@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use vramshare_api::{Borrowing, Mib};
 
-use crate::allotment::{Allotments, ContainerId, Reading};
+use crate::allotment::{Allotment, Allotments, ContainerId, Reading};
 use crate::gpu_config::GpuConfig;
 
 /// A cause must apply to this many readings in a row.
@@ -161,8 +161,12 @@ impl Cause {
 }
 
 /// Whether the GPU is nearly full, and a container could not get the rest of its request.
+///
+/// Use above a ceiling counts as free, since its own container answers for it.
 fn is_short(config: &GpuConfig, allotments: &Allotments, reading: &Reading) -> bool {
-    let free = config.size - reading.total;
+    let above_ceiling =
+        |(id, allotment): (&ContainerId, &Allotment)| Some(reading.used_by(*id)? - allotment.ceiling()?);
+    let free = config.size - reading.total + allotments.by_container.iter().filter_map(above_ceiling).sum();
     if free >= Mib(config.size.0 / SHORT_BELOW_ONE_IN) {
         return false;
     }
@@ -183,7 +187,7 @@ mod tests {
     use vramshare_api::Bounds;
 
     use super::*;
-    use crate::allotment::{Allotment, Limits};
+    use crate::allotment::Limits;
 
     fn unreserved() -> GpuConfig {
         GpuConfig::example(Mib::gib(60))
@@ -284,6 +288,8 @@ mod tests {
     fn a_shortage_that_a_bypass_caused_is_not_laid_on_an_honest_borrower() {
         let containers = [[10, 80, 80, 26], [10, 20, 20, 52], [20, 20, 20, 0]];
         assert_eq!(first_stop(&idle(), &containers, 0, |_| true), Some((2, 1, Cause::Bypass)));
+        let adopted = [[10, 80, 80, 60], [4, 4, 80, 19], [20, 20, 20, 0]];
+        assert_eq!(first_stop(&idle(), &adopted, 0, |_| true), Some((10, 1, Cause::Recall)));
     }
 
     #[test]

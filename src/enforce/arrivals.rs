@@ -49,7 +49,11 @@ impl Arrivals {
     /// A damaged one is passed over. Its container keeps its limit, and the watchdog finds it by its processes.
     pub(crate) fn read(&self) -> Result<Arrived> {
         let files = self.files()?;
-        let containers = files.iter().filter_map(|file| serde_json::from_slice(&fs::read(file).ok()?).ok()).collect();
+        let mut containers = Vec::new();
+        for file in &files {
+            let json = files::optional(fs::read(file))?;
+            containers.extend(json.and_then(|json| serde_json::from_slice::<LimitedContainer>(&json).ok()));
+        }
         Ok(Arrived { containers, files })
     }
 

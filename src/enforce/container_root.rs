@@ -12,7 +12,10 @@ use rustix::io::Errno;
 /// The kernel gives up on a path with `..` in it when any mount changes meanwhile.
 const ATTEMPTS: usize = 64;
 
-pub struct ContainerRoot(File);
+pub struct ContainerRoot {
+    directory: File,
+    rules: ResolveFlags,
+}
 
 impl ContainerRoot {
     /// With that process's mounts.
@@ -21,12 +24,18 @@ impl ContainerRoot {
     }
 
     pub fn at(path: &Path) -> io::Result<Self> {
-        OpenOptions::new().read(true).custom_flags(libc::O_PATH | libc::O_DIRECTORY).open(path).map(Self)
+        let directory = OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path)?;
+        Ok(Self { directory, rules: ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS })
     }
 
     /// Takes one of its directories for the root.
     pub fn below(&self, path: &Path) -> io::Result<Self> {
-        self.find(path).map(Self)
+        Ok(Self { directory: self.find(path)?, rules: self.rules })
+    }
+
+    /// Finds only what needs no file system's answer. A running container can move its root to a volume and stall that.
+    pub fn without_waiting(self) -> Self {
+        Self { rules: self.rules | ResolveFlags::NO_SYMLINKS | ResolveFlags::CACHED, ..self }
     }
 
     /// Gives a descriptor that only names the file, since opening a pipe or a device could stall or do harm.
@@ -80,10 +89,12 @@ impl ContainerRoot {
     }
 
     fn resolve(&self, path: &Path, flags: OFlags, mode: Mode) -> io::Result<File> {
-        let rules = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+        let mut rules = self.rules;
         for _ in 0..ATTEMPTS {
-            match openat2(&self.0, path, flags | OFlags::CLOEXEC, mode, rules) {
+            match openat2(&self.directory, path, flags | OFlags::CLOEXEC, mode, rules) {
                 Err(Errno::AGAIN) => {}
+                // Before Linux 5.12.
+                Err(Errno::INVAL) if rules.contains(ResolveFlags::CACHED) => rules.remove(ResolveFlags::CACHED),
                 outcome => return Ok(outcome?.into()),
             }
         }

@@ -17,7 +17,7 @@ use vramshare_core::gpu_config::GpuConfig;
 
 use crate::arrivals::{Arrivals, Arrived};
 use crate::cgroup::Cgroup;
-use crate::container::LimitedContainer;
+use crate::container::{ConsumerShare, LimitedContainer};
 use crate::files::{self, Durability, Stamp};
 use crate::mechanism::Limiter;
 
@@ -154,10 +154,13 @@ impl Containers {
         for arrival in &arrived.containers {
             self.add(arrival);
         }
-        // A predecessor that has ended must not count against the share a second time.
-        let shares: Vec<_> = arrived.containers.iter().flat_map(|arrival| &arrival.shares).collect();
-        self.retire(|it| shares.iter().any(|share| it.holds(&share.claim, share.index)) && !it.cgroup.is_alive());
+        self.retire_predecessors(&Vec::from_iter(arrived.containers.iter().flat_map(|arrival| &arrival.shares)));
         self
+    }
+
+    /// One that has ended must not count against a share beside its successor.
+    pub(crate) fn retire_predecessors(&mut self, shares: &[&ConsumerShare]) {
+        self.retire(|it| shares.iter().any(|share| it.holds(&share.claim, share.index)) && !it.cgroup.is_alive());
     }
 
     /// Changes nothing for an arrival that has been added before.

@@ -40,7 +40,7 @@ impl<'a> LockedGpu<'a> {
     /// Gives a share to a container that ran without limits. What it took then is recalled with the usual grace.
     pub fn adopt(&mut self, name: &ContainerName, cgroup: &Cgroup, share: ConsumerShare) -> Result<()> {
         let has_uncharged = share.limiter.operations().is_some_and(|operations| operations.misses_earlier_memory());
-        self.containers.retire(|other| other.holds(&share.claim, share.index) && !other.cgroup.is_alive());
+        self.containers.retire_predecessors(&[&share]);
         let running = &mut self.containers.running;
         let known = running.extract_if(.., |container| container.cgroup == *cgroup).next();
         let container = running.push_mut(known.unwrap_or_else(|| LimitedContainer::new(name.clone(), cgroup.clone())));
@@ -167,7 +167,10 @@ fn apply_uncharged(containers: &mut [LimitedContainer], found: &BTreeMap<Contain
 
 impl Executor for LockedGpu<'_> {
     fn set(&mut self, id: ContainerId, limits: Limits) -> Result<Option<Mib>> {
-        let container = self.containers.get(id).context("the container is unknown")?;
+        let container = self.containers.running.iter_mut().find(|container| container.id() == id);
+        let container = container.context("the container is unknown")?;
+        // The next reading must know of a drop before that is saved, or it would miss an allocation in flight.
+        container.limits = Some(limits);
         match container.set(self.nvml, &self.directory.gpu, limits, &self.config) {
             // A container that has ended needs no limit.
             Err(_) if !container.cgroup.is_alive() => Ok(limits.hard),

@@ -1,60 +1,45 @@
 //! Why the hook refused a container, left for the daemon to put in the pod's Events. crun discards a hook's output.
 
-use std::ffi::CString;
 use std::fs;
-use std::io::IoSlice;
-use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use rustix::fs::{Mode, OFlags};
+use serde::{Deserialize, Serialize};
 
 use crate::container::ContainerName;
-use crate::files;
+use crate::files::{self, Durability};
 
-fn directory(run_directory: &Path) -> PathBuf {
-    run_directory.join("refusals")
+const DIRECTORY: &str = "refusals";
+const SUFFIX: &str = ".v1.json";
+
+#[derive(Serialize, Deserialize)]
+pub struct Refusal {
+    pub container: ContainerName,
+    pub message: String,
 }
 
-/// Holds a container's name as a line of JSON, then the message and a line break. A container has one file, however often
-/// it is refused.
+/// A container has one, however often it is refused.
 pub struct RefusalFile {
-    directory: CString,
-    path: CString,
-    first_line: Vec<u8>,
+    pub run_directory: PathBuf,
+    pub container: ContainerName,
 }
 
 impl RefusalFile {
-    pub fn new(run_directory: &Path, container: &ContainerName) -> Result<Self> {
-        let mut first_line = serde_json::to_vec(container)?;
-        first_line.push(b'\n');
-        let for_c = |path: PathBuf| CString::new(path.into_os_string().into_vec());
-        let path = for_c(directory(run_directory).join(files::digest(&first_line)))?;
-        Ok(Self { directory: for_c(directory(run_directory))?, path, first_line })
-    }
-
-    /// A signal handler may call this. A failure is ignored, since the hook is failing already.
-    pub fn write(&self, message: &str) {
-        let _ = rustix::fs::mkdir(self.directory.as_c_str(), Mode::RWXU);
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC;
-        if let Ok(file) = rustix::fs::open(self.path.as_c_str(), flags, Mode::RUSR | Mode::WUSR) {
-            let _ = rustix::io::writev(file, &[&self.first_line[..], message.as_bytes(), b"\n"].map(IoSlice::new));
-        }
+    pub fn write(&self, message: &str) -> Result<()> {
+        let name = files::digest(&serde_json::to_vec(&self.container)?) + SUFFIX;
+        let json = serde_json::to_vec(&Refusal { container: self.container.clone(), message: message.into() })?;
+        files::replace(&self.run_directory.join(DIRECTORY).join(name), &json, 0o600, Durability::UntilReboot).map(drop)
     }
 }
 
-/// Removes the files that have been written, and gives what they said.
-pub fn take_all(run_directory: &Path) -> Result<Vec<(ContainerName, String)>> {
-    let directory = directory(run_directory);
+/// Removes the files, and gives what they said.
+pub fn take_all(run_directory: &Path) -> Result<Vec<Refusal>> {
+    let directory = run_directory.join(DIRECTORY);
     let mut refusals = Vec::new();
-    for name in files::names_in(&directory)? {
+    for name in files::names_in(&directory)?.iter().filter(|name| name.ends_with(SUFFIX)) {
         let path = directory.join(name);
-        let text = fs::read_to_string(&path).unwrap_or_default();
-        let Some((first_line, message)) = text.strip_suffix('\n').and_then(|text| text.split_once('\n')) else {
-            continue;
-        };
+        refusals.extend(serde_json::from_slice(&fs::read(&path)?).ok());
         files::remove(&path)?;
-        refusals.extend(serde_json::from_str(first_line).ok().map(|container| (container, message.into())));
     }
     Ok(refusals)
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::{AtFlags, Gid, StatxFlags, Uid, statx};
 use rustix::mount::{
     MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, mount_change, mount_remount, move_mount,
@@ -103,6 +103,27 @@ impl Startup {
             work(Inside(self))
         })
     }
+
+    /// Whether a file lies in the container's own file system, and in no volume.
+    pub fn is_in_its_image(&self, file: &File) -> Result<bool> {
+        Ok(mount_of(file)? == mount_of(&self.root.find(Path::new("/"))?)?)
+    }
+
+    /// Whether a mount at this file would appear outside the container too.
+    pub fn reaches_the_host(&self, file: &File) -> Result<bool> {
+        if self.is_in_its_image(file)? {
+            return Ok(false);
+        }
+        let (table, start) = (fs::read(format!("/proc/{}/mountinfo", self.pid))?, format!("{} ", mount_of(file)?));
+        let table = String::from_utf8_lossy(&table);
+        Ok(table.lines().find(|line| line.starts_with(&start)).is_none_or(|line| line.contains(" shared:")))
+    }
+}
+
+fn mount_of(file: &File) -> Result<u64> {
+    let stat = statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?;
+    ensure!(stat.stx_mask & StatxFlags::MNT_ID.bits() != 0, "this needs Linux 5.8 or newer");
+    Ok(stat.stx_mnt_id)
 }
 
 /// Only a thread that has joined the container's mounts has one.
@@ -121,20 +142,6 @@ impl Inside<'_> {
         let flags = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NODEV | MountFlags::NOSUID | MountFlags::NOEXEC;
         Ok(mount_remount(name, flags, "")?)
     }
-
-    /// Whether a mount over this file would appear outside the container too.
-    pub fn reaches_the_host(self, file: &File) -> Result<bool> {
-        let mount_of =
-            |file: &File| io::Result::Ok(statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id);
-        let mount = mount_of(file)?;
-        if mount == mount_of(&self.0.root.find(Path::new("/"))?)? {
-            return Ok(false);
-        }
-        let table = fs::read("/proc/thread-self/mountinfo")?;
-        let table = String::from_utf8_lossy(&table);
-        let entry = table.lines().find(|line| line.starts_with(&format!("{mount} ")));
-        Ok(entry.is_none_or(|entry| entry.contains(" shared:")))
-    }
 }
 
 /// A bind mount that has no place yet.
@@ -149,7 +156,7 @@ impl DetachedMount {
 }
 
 /// A thread's user and mounts are its own, so what `work` changes of them ends with it.
-fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+pub(crate) fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     std::thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 

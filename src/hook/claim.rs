@@ -24,6 +24,8 @@ use crate::timeout::{self, Wait};
 
 /// How long a borrower's start waits for the GPU's lock. Without it, the daemon gives the loan within a second.
 const WAIT_FOR_A_LOAN: Duration = Duration::from_millis(20);
+/// The same for a container with several shares. The lock's holder may know only the first, and overwrite their sum.
+const WAIT_FOR_A_SUM: Duration = Duration::from_secs(1);
 /// While no daemon cleans up after ended containers, the hook keeps their list this short.
 const MOST_ENDED: usize = 64;
 
@@ -55,7 +57,8 @@ impl Claim {
         let is_complete =
             !self.uid.is_empty() && self.run_directory.is_absolute() && self.plugin_directory.is_absolute();
         ensure!(is_complete, "a claim needs --claim-uid, --run-dir and --plugin-dir");
-        timeout::also_report_to(RefusalFile::new(&self.run_directory, &state.container_name(self.namespace()))?);
+        let container = state.container_name(self.namespace());
+        timeout::also_report_to(RefusalFile { run_directory: self.run_directory.clone(), container });
         let cgroup = Cgroup::of_process(state.pid)?;
 
         if !self.node_gpus.is_empty() {
@@ -125,7 +128,12 @@ fn settle(directory: &GpuStateDir, container: &LimitedContainer, nvml: &Nvml) ->
         // NVML starts before the lock is taken. Without it ceilings are divided too, only less generously.
         let _ = nvml.warm_up(&directory.gpu);
     }
-    let mut locked = LockedGpu::lock(directory, nvml, if is_final { Duration::ZERO } else { WAIT_FOR_A_LOAN })?;
+    let patience = match container.shares.len() {
+        1 if is_final => Duration::ZERO,
+        1 => WAIT_FOR_A_LOAN,
+        _ => WAIT_FOR_A_SUM,
+    };
+    let mut locked = LockedGpu::lock(directory, nvml, patience)?;
     if locked.containers.ended.len() > MOST_ENDED {
         locked.clean_up(None);
     }

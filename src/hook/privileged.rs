@@ -25,7 +25,7 @@ pub fn hide_other_gpus(minors: &[u32], state: &State) -> Result<()> {
             // Another claim's hook may have hidden it. And a volume may be the host's `/dev`, which must stay as it is.
             if let Ok(found) = startup.root.find_without_following(&node)
                 && !fstatvfs(&found)?.f_flag.contains(StatVfsMountFlags::NODEV)
-                && !inside.reaches_the_host(&found)?
+                && !startup.reaches_the_host(&found)?
             {
                 let same_node = DetachedMount::of(&found)?;
                 inside.cover(&node, same_node).with_context(|| format!("cannot hide {}", node.display()))?;

@@ -1,15 +1,15 @@
 //! Ends a hook that takes too long, and says what it was waiting for.
 //!
-//! An alarm costs less than a thread, and the hook is in the start of every container.
+//! A thread does this, since one that hangs in the driver may not wake for a signal's handler.
 
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Condvar, Mutex};
+use std::time::{Duration, Instant};
 
-use vramshare_api::report::HOOK_PREFIX;
+use vramshare_api::report::{FIX_SEPARATOR, HOOK_PREFIX};
 use vramshare_enforce::refusal::RefusalFile;
 
 /// How long the hook tries to get a container its loan. After that the daemon does.
-const SECONDS_FOR_A_LOAN: u32 = 2;
+const TIME_FOR_A_LOAN: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
 pub enum Wait {
@@ -21,49 +21,70 @@ pub enum Wait {
     Loan,
 }
 
-/// By [`Wait`].
-const MESSAGES: [&str; 4] = [
-    "timed out waiting for files on the node. Fix: Check the disk of the kubelet's directory",
-    "timed out waiting for the container's own files. Fix: Check its image and its volumes",
-    "timed out waiting for another container of the same claim to start. Fix: Read that container's Events",
-    "timed out waiting for the NVIDIA driver. Fix: Check nvidia-smi on the node",
-];
+struct Progress {
+    wait: Wait,
+    deadline: Option<Instant>,
+    refusal_file: Option<RefusalFile>,
+}
 
-static WAIT: AtomicUsize = AtomicUsize::new(Wait::NodeFiles as usize);
-static REFUSAL_FILE: OnceLock<RefusalFile> = OnceLock::new();
+static PROGRESS: Mutex<Progress> = Mutex::new(Progress { wait: Wait::NodeFiles, deadline: None, refusal_file: None });
+static DEADLINE_MOVED: Condvar = Condvar::new();
 
 pub fn start(seconds: u32) {
-    // SAFETY: the handler has the signature that `signal` expects, and is async-signal-safe.
-    unsafe {
-        libc::signal(libc::SIGALRM, give_up as *const () as libc::sighandler_t);
-        libc::alarm(seconds);
-    }
+    PROGRESS.lock().unwrap().deadline = Some(Instant::now() + Duration::from_secs(seconds.into()));
+    std::thread::spawn(|| {
+        let mut progress = PROGRESS.lock().unwrap();
+        while let Some(left) = progress.deadline.and_then(|deadline| deadline.checked_duration_since(Instant::now())) {
+            progress = DEADLINE_MOVED.wait_timeout(progress, left).unwrap().0;
+        }
+        give_up(&progress);
+    });
 }
 
 /// Names what the hook waits for from here on.
 pub fn note(wait: Wait) {
-    WAIT.store(wait as usize, Ordering::SeqCst);
+    let mut progress = PROGRESS.lock().unwrap();
+    progress.wait = wait;
     if let Wait::Loan = wait {
-        start(SECONDS_FOR_A_LOAN);
+        progress.deadline = Some(Instant::now() + TIME_FOR_A_LOAN);
+        DEADLINE_MOVED.notify_one();
     }
 }
 
 pub fn also_report_to(file: RefusalFile) {
-    let _ = REFUSAL_FILE.set(file);
+    PROGRESS.lock().unwrap().refusal_file = Some(file);
 }
 
-/// Says why the container is refused. A signal handler may call this.
+/// Says why the container is refused.
 pub fn report(message: &str) {
-    let parts = [HOOK_PREFIX, message, "\n"].map(|part| std::io::IoSlice::new(part.as_bytes()));
-    let _ = rustix::io::writev(rustix::stdio::stderr(), &parts);
-    if let Some(file) = REFUSAL_FILE.get() {
-        file.write(message);
+    PROGRESS.lock().unwrap().report(message);
+}
+
+impl Progress {
+    fn report(&self, message: &str) {
+        eprintln!("{HOOK_PREFIX}{message}");
+        if let Some(file) = &self.refusal_file {
+            // The hook is failing already.
+            let _ = file.write(message);
+        }
     }
 }
 
-/// A rebalance may be cut short anywhere, so ending in the middle of one is safe.
-extern "C" fn give_up(_signal: libc::c_int) {
-    let message = MESSAGES.get(WAIT.load(Ordering::SeqCst)).inspect(|message| report(message));
-    // SAFETY: the call is async-signal-safe.
-    unsafe { libc::_exit(message.is_some().into()) }
+fn give_up(progress: &Progress) -> ! {
+    let (what, fix) = match progress.wait {
+        Wait::NodeFiles => ("files on the node", "Check the disk of the kubelet's directory"),
+        Wait::ContainerFiles => ("the container's own files", "Check its image and its volumes"),
+        Wait::OtherConsumer => ("another container of the same claim to start", "Read that container's Events"),
+        Wait::Driver => ("the NVIDIA driver", "Check nvidia-smi on the node"),
+        // A rebalance may be cut short anywhere.
+        Wait::Loan => exit(0),
+    };
+    progress.report(&format!("timed out waiting for {what}{FIX_SEPARATOR}{fix}"));
+    exit(1)
+}
+
+/// Without the libraries' own clean-up, which would wait for the driver too.
+fn exit(code: i32) -> ! {
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::_exit(code) }
 }

@@ -57,10 +57,14 @@ pub fn attach(files: &InterposerFiles, gpu: &str, startup: &Startup) -> Result<(
     })
 }
 
-/// Zero where the container's files cannot be reached.
-fn read_ledger(target: Target, read: fn(&Ledger) -> Mib) -> Mib {
-    let root = target.cgroup.any_process().and_then(|pid| ContainerRoot::of_process(pid).ok());
-    root.map_or(Mib(0), |root| read(&Ledger { root: &root, gpu: target.gpu }))
+/// Zero where the container's files cannot be reached. Its limit file shows that the directory is the one that we mounted.
+fn read_ledger(files: &InterposerFiles, target: Target, read: fn(&Ledger) -> Mib) -> Mib {
+    let find_root = || {
+        let root = ContainerRoot::of_process(target.cgroup.any_process()?).ok()?.without_waiting();
+        let limit = root.find(&ledger::directory(target.gpu).join(layout::LIMIT)).ok()?;
+        files.is_limit(&limit).then_some(root)
+    };
+    find_root().map_or(Mib(0), |root| read(&Ledger { root: &root, gpu: target.gpu }))
 }
 
 impl Operations for InterposerFiles {
@@ -83,12 +87,13 @@ impl Operations for InterposerFiles {
     }
 
     fn pending(&self, target: Target) -> Mib {
-        read_ledger(target, |ledger| ledger.pending())
+        read_ledger(self, target, |ledger| ledger.pending())
     }
 
     fn measure(&self, target: Target, listed: Listed) -> Result<Use> {
         // The ledger is read only where it can add something.
-        let charged = if listed.unlisted > Mib(0) { read_ledger(target, |ledger| ledger.charged()) } else { Mib(0) };
+        let charged =
+            if listed.unlisted > Mib(0) { read_ledger(self, target, |ledger| ledger.charged()) } else { Mib(0) };
         Ok(Use { used: charged.clamp(listed.used, listed.used + listed.unlisted), uncharged: Mib(0) })
     }
 

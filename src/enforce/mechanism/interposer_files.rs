@@ -5,6 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use rustix::fs::{AtFlags, CWD, Statx, StatxFlags, statx};
 use serde::{Deserialize, Serialize};
 use vramshare_api::{Bounds, Mib};
 use vramshare_core::allotment::Limits;
@@ -29,6 +30,13 @@ impl InterposerFiles {
 
     pub fn exist(&self) -> bool {
         self.limit().exists()
+    }
+
+    /// Whether a file in a container is this limit file. Its file system is not asked.
+    pub fn is_limit(&self, file: &File) -> bool {
+        let identity = |stat: Statx| (stat.stx_dev_major, stat.stx_dev_minor, stat.stx_ino);
+        let found = statx(file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::INO).map(identity);
+        found.is_ok() && found == statx(CWD, self.limit(), AtFlags::empty(), StatxFlags::INO).map(identity)
     }
 
     /// Makes them with a ceiling of zero. Gives each as a mount, with its suffix.

@@ -10,7 +10,6 @@ use vramshare_interposer::layout::LIBRARY_PATH;
 
 use super::loaders;
 use crate::container_root::ContainerRoot;
-use crate::files::optional;
 use crate::startup::{DetachedMount, Inside, Startup};
 
 const MOST_LIST_BYTES: u64 = 16 << 10;
@@ -42,7 +41,7 @@ fn add_to_lists(startup: &Startup, scratch: &Path) -> Result<()> {
     })?;
     startup.inside(|inside| {
         for list in &lists {
-            mount_list(root, inside, list, scratch).with_context(|| format!("cannot mount {:?}", list.path))?;
+            mount_list(startup, inside, list, scratch).with_context(|| format!("cannot mount {:?}", list.path))?;
         }
         Ok(())
     })?;
@@ -66,13 +65,19 @@ fn extended_list(root: &ContainerRoot, path: PathBuf) -> Result<Option<List>> {
 }
 
 /// It is mounted rather than written, so that it also covers a volume's file, and no program can overwrite it.
-fn mount_list(root: &ContainerRoot, inside: Inside, list: &List, scratch: &Path) -> Result<()> {
+fn mount_list(startup: &Startup, inside: Inside, list: &List, scratch: &Path) -> Result<()> {
     const STAGED: &str = "preload";
-    if optional(root.find_without_following(&list.path))?.is_none() {
-        root.create(&list.path, 0o644)?;
+    let root = &startup.root;
+    let existing = root.find_without_following(&list.path);
+    let is_missing = existing.is_err();
+    let nearest = existing.ok().or_else(|| list.path.ancestors().find_map(|above| root.find(above).ok()));
+    let nearest = nearest.context("the container has no root")?;
+    ensure!(!startup.reaches_the_host(&nearest)?, "it lies in a volume whose mounts propagate to the host");
+    if is_missing {
+        let create = || Ok(root.create(&list.path, 0o644)?);
+        // The image chooses the path, so in a volume we make nothing that the container could not.
+        if startup.is_in_its_image(&nearest)? { create() } else { startup.as_its_user(create) }?;
     }
-    let covered = root.find_without_following(&list.path)?;
-    ensure!(!inside.reaches_the_host(&covered)?, "it lies in a volume whose mounts propagate to the host");
     let mut staged = root.create(&scratch.join(STAGED), 0o444)?;
     staged.write_all(&list.content)?;
     let outcome = inside.cover(&list.path, DetachedMount::of(&staged)?);

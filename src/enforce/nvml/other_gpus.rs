@@ -9,17 +9,18 @@ use std::path::PathBuf;
 use rustix::mount::{MountFlags, MountPropagationFlags, mount_bind, mount_change, mount_remount};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
+use crate::startup::on_own_thread;
+
 /// Runs `start` on a thread that can open no GPU but these. Where that cannot be arranged, it can open all.
 pub fn hidden_from<T: Send>(gpus: &[String], start: impl FnOnce() -> T + Send) -> T {
     let others = other_device_nodes(gpus).unwrap_or_default();
     if others.is_empty() {
         return start();
     }
-    let isolated = || {
+    on_own_thread(|| {
         let _ = forbid(&others);
         start()
-    };
-    std::thread::scope(|scope| scope.spawn(isolated).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
 /// `None` unless the driver lists all of `gpus`, since any node could then be one of theirs.

@@ -55,24 +55,25 @@ async fn sweep(plugin_directory: Arc<Path>, node_lock: &NodeLock, claims: &watch
 
 /// Each directory's own directories are moved to the top before it is removed, so depth costs no stack or descriptors.
 fn empty(trash: &Path) -> io::Result<()> {
-    let mut is_empty = false;
-    while !is_empty {
-        is_empty = true;
-        for directory in fs::read_dir(trash)? {
-            let directory = directory?.path();
-            for entry in fs::read_dir(&directory)? {
-                let entry = entry?;
-                if entry.file_type()?.is_dir() {
-                    move_into(trash, &entry.path())
-                } else {
-                    fs::remove_file(entry.path())
-                }?;
-            }
-            fs::remove_dir(directory)?;
-            is_empty = false;
+    loop {
+        // One that cannot be removed does not hold up the rest.
+        let outcomes: Vec<_> = fs::read_dir(trash)?.map(|directory| remove_one(trash, &directory?.path())).collect();
+        if outcomes.iter().all(Result::is_err) {
+            return outcomes.into_iter().collect();
         }
     }
-    Ok(())
+}
+
+fn remove_one(trash: &Path, directory: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(directory)? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            move_into(trash, &entry.path())?;
+        } else {
+            fs::remove_file(entry.path())?;
+        }
+    }
+    fs::remove_dir(directory)
 }
 
 /// No two directories have the same inode.

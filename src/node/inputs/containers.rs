@@ -1,6 +1,6 @@
 //! Finds the running containers of claims by the markers that CDI mounted in them. It needs no hook and no API server.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
@@ -13,6 +13,7 @@ use crate::config::Paths;
 
 /// The runtime's mounts come first, and fit many times over. A container with a user namespace can add its own.
 const MOST_MOUNTINFO_BYTES: u64 = 1 << 20;
+const MOST_TRIES: u32 = 8;
 
 #[derive(Default)]
 pub struct RunningContainer {
@@ -29,27 +30,45 @@ pub fn all(paths: &Paths) -> Result<Vec<RunningContainer>> {
     Ok(of_processes(paths, pids))
 }
 
-/// The first process of each container that can be read speaks for it.
+/// A process that has changed its root shows no markers, so a few of each container's are tried.
 pub fn of_processes(paths: &Paths, pids: Vec<u32>) -> Vec<RunningContainer> {
-    let mut seen = HashSet::new();
+    let mut tries_left: HashMap<PathBuf, u32> = HashMap::new();
     let mut containers = Vec::new();
     for pid in pids {
-        let Some(cgroup) = container_of(pid).filter(|cgroup| !seen.contains(cgroup)) else { continue };
-        let Some(container) = read_mounts(paths, pid) else { continue };
-        seen.insert(cgroup.clone());
-        if !container.shares.is_empty() {
-            containers.push(RunningContainer { cgroup, ..container });
+        let Some(cgroup) = container_of(pid) else { continue };
+        let tries = tries_left.entry(cgroup.clone()).or_insert(MOST_TRIES);
+        if *tries == 0 {
+            continue;
         }
+        let found = with_markers(paths, pid);
+        *tries = if found.is_some() { 0 } else { *tries - 1 };
+        containers.extend(found.map(|container| RunningContainer { cgroup, ..container }));
     }
     containers
 }
 
-fn read_mounts(paths: &Paths, pid: u32) -> Option<RunningContainer> {
+fn with_markers(paths: &Paths, pid: u32) -> Option<RunningContainer> {
     let device = paths.run_dir.metadata().ok()?.dev();
-    let device = format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device));
-    let mut mountinfo = Vec::new();
-    File::open(format!("/proc/{pid}/mountinfo")).ok()?.take(MOST_MOUNTINFO_BYTES).read_to_end(&mut mountinfo).ok()?;
-    Some(parse(&String::from_utf8_lossy(&mountinfo), &device))
+    let mounts = mountinfo(pid)?;
+    let container = parse(&mounts, &format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device)));
+    // One that still has the host's root is being started, and its hook may not have finished.
+    (!container.shares.is_empty() && root_of(&mounts) != root_of(&mountinfo(1)?)).then_some(container)
+}
+
+fn mountinfo(pid: u32) -> Option<String> {
+    let mut text = Vec::new();
+    File::open(format!("/proc/{pid}/mountinfo")).ok()?.take(MOST_MOUNTINFO_BYTES).read_to_end(&mut text).ok()?;
+    Some(String::from_utf8_lossy(&text).into())
+}
+
+/// The device and the directory that are mounted at `/`.
+fn root_of(mountinfo: &str) -> Option<[&str; 2]> {
+    mounts(mountinfo).find(|[.., target]| *target == "/").map(|[device, source, _]| [device, source])
+}
+
+/// Each with its device, its source on that, and its target.
+fn mounts(mountinfo: &str) -> impl Iterator<Item = [&str; 3]> {
+    mountinfo.lines().filter_map(|line| line.split(' ').skip(2).take(3).collect::<Vec<_>>().try_into().ok())
 }
 
 fn container_of(pid: u32) -> Option<PathBuf> {
@@ -71,8 +90,7 @@ fn is_named_after_id(cgroup: &Path) -> bool {
 /// `device` is that of our run directory. A pod's own volume at a marker's place is on another.
 fn parse(mountinfo: &str, device: &str) -> RunningContainer {
     let mut container = RunningContainer::default();
-    for line in mountinfo.lines() {
-        let [_, _, source_device, source, target, ..] = line.split(' ').collect::<Vec<_>>()[..] else { continue };
+    for [source_device, source, target] in mounts(mountinfo) {
         if source_device == device && source.trim_end_matches("//deleted").ends_with("/mark") {
             container.shares.extend(share_of_marker(target));
         }

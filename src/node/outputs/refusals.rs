@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use vramshare_api::report::{EventDetails, FIX_SEPARATOR, Reason};
 use vramshare_core::claims::Claims;
 use vramshare_enforce::container::ContainerName;
-use vramshare_enforce::refusal;
+use vramshare_enforce::refusal::{self, Refusal};
 
 use crate::events::{Events, Notice};
 
@@ -23,7 +23,7 @@ pub async fn run(run_directory: PathBuf, mut claims: watch::Receiver<Claims>, ev
         told.retain(|_, when| when.elapsed() < REPEAT_AFTER);
         // The run directory is in memory, so this does not stall.
         let refusals = refusal::take_all(&run_directory).inspect_err(|error| tracing::debug!("{error:#}"));
-        for (container, message) in refusals.unwrap_or_default() {
+        for Refusal { container, message } in refusals.unwrap_or_default() {
             told.entry((container.pod_uid.clone(), message.clone())).or_insert_with(|| {
                 events.on_pod(&container.namespace, &container.pod, &container.pod_uid, notice(&container, &message));
                 Instant::now()

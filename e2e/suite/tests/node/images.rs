@@ -62,10 +62,11 @@ fn the_limit_holds_for_any_permissions_links_volumes_and_loader() {
     submit(&node, "way-out", "ln -s /proc/1/root/run/way-out etc/ld.so.preload", as_is);
     submit(&node, "other-loader", &format!("sed -i s,/etc/ld.so.preload,/nix/ld.so.preload, {LOADER}"), as_is);
     submit(&node, "opt", "", with_volume(config_map(), json!({"mountPath": "/opt"})));
+    submit(&node, "etc", "", with_volume(json!({"emptyDir": {}}), json!({"mountPath": "/etc"})));
     let at_the_list = json!({"mountPath": "/etc/ld.so.preload", "subPath": "list"});
     submit(&node, "pods-list", "", with_volume(config_map(), at_the_list));
 
-    for pod in ["closed", "linked", "own-list", "secret", "way-out", "other-loader", "opt", "pods-list"] {
+    for pod in ["closed", "linked", "own-list", "secret", "way-out", "other-loader", "opt", "etc", "pods-list"] {
         assert_is_limited(&node, pod);
     }
     for pod in ["own-list", "pods-list"] {
@@ -107,7 +108,7 @@ fn a_container_that_the_library_cannot_reach_is_refused_with_the_fix() {
         assert!(!node.is_running(pod));
         assert_eq!(node.events(pod).iter().filter(|event| event.starts_with("GpuStartRefused")).count(), 1);
     }
-    assert_eq!(node.sh("cat /run/host-etc/ld.so.preload"), "");
+    assert_eq!(node.sh("ls /run/host-etc | grep preload || true"), "");
     assert_eq!(node.sh("find /var/lib/kubelet/plugins/gpu.vramshare.io/shares -type f"), "");
 
     submit(&node, "fixed", &no_list, |spec| {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use e2e::manifest::{CLAIMS, PODS};
 use e2e::{Node, assert_contains, eventually};
 use serde_json::{Value, json};
+use vramshare_api::Mib;
 
 use crate::{ENFORCEMENT, assert_undisturbed, heal, inject, let_the_watchdog_look, wait_until_stopped};
 
@@ -80,6 +81,13 @@ fn an_allocation_that_stalls_in_the_driver_counts_as_borrowed() {
     borrower.send("alloc 70Gi");
     eventually("the library has charged it", || ledger() != before);
 
+    // Another borrower is lent none of it, and a reservation waits for it.
+    node.run("neighbour", json!({"request": "2Gi"}));
+    let ceiling =
+        || node.daemon_page("/usage").parse::<Value>().ok()?["gpus"][0].pointer(CEILING)?.as_str()?.parse().ok();
+    eventually("the GPU has been divided", || ceiling().is_some());
+    assert!(ceiling() >= Some(Mib::gib(71)), "{:?}", ceiling());
+    node.end("neighbour");
     node.submit("owner", json!({"limit": "40Gi"}));
     node.wait_for_usage("/containers/0/used", "71Gi");
     node.wait_for_usage(CEILING, "40Gi");
