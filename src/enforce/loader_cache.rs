@@ -58,10 +58,15 @@ pub mod tests {
 
     #[test]
     fn it_agrees_with_ldconfig_in_both_formats() {
-        let directory = tempfile::tempdir().unwrap();
-        let file = directory.path().join("cache");
+        // In a root of its own, since ldconfig also writes to `/var/cache`.
+        let root = tempfile::tempdir().unwrap();
+        let file = root.path().join("cache");
+        fs::create_dir(root.path().join("lib")).unwrap();
+        fs::copy("/lib/x86_64-linux-gnu/libc.so.6", root.path().join("lib/libc.so.6")).unwrap();
         for format in ["new", "compat"] {
-            let ldconfig = |flags: &[&str]| Command::new("/sbin/ldconfig").arg("-C").arg(&file).args(flags).output();
+            let ldconfig = |flags: &[&str]| {
+                Command::new("/sbin/ldconfig").arg("-r").arg(root.path()).args(["-C", "/cache"]).args(flags).output()
+            };
             assert!(ldconfig(&["-X", "-i", "-c", format]).unwrap().status.success());
             let listing = String::from_utf8(ldconfig(&["-p"]).unwrap().stdout).unwrap();
             let lines = listing.lines().filter(|line| line.starts_with("\tlibc.so.6 "));

@@ -85,7 +85,7 @@ impl Paths {
     /// Where hooks may be installed. These are ours alone, since what we do not know in them is removed.
     pub fn bin_dirs(&self) -> Vec<PathBuf> {
         match &self.hook_dir {
-            Some(directory) => vec![directory.join(DRIVER)],
+            Some(directory) => vec![directory.join(DRIVER).join("bin")],
             None => vec![self.plugin_dir().join("bin"), self.run_dir.join("bin")],
         }
     }

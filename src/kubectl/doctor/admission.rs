@@ -43,12 +43,12 @@ pub fn check_counting(setup: &Setup, minor: Option<u32>) -> Option<Finding> {
     if !setup.claim_trial.as_ref().is_ok_and(|trial| trial.keeps_capacity) {
         return None;
     }
-    let (level, rest) = match (minor?, setup.refuses_count.as_ref().ok()?) {
-        (..36, true) => (Level::Ok, "refuses a count of shares that the scheduler would mishandle"),
-        (..35, false) => (Level::Fail, "is not in force, so a tenant can crash the scheduler"),
-        (35, false) => (Level::Warn, "is not in force, so a count of shares can get one GPU twice"),
-        (36.., true) => (Level::Warn, "is that of an older Kubernetes, and refuses too much"),
-        (36.., false) => return None,
+    let (level, rest) = match (minor?, setup.count_rules.as_ref().ok()?) {
+        (..35, 34) | (35, 35) => (Level::Ok, "refuses a count of shares that the scheduler would mishandle"),
+        (..35, _) => (Level::Fail, "is not in force for this version, so a tenant can crash the scheduler"),
+        (35, 36..) => (Level::Warn, "is not in force for this version, so a count of shares can get one GPU twice"),
+        (36.., 36..) => return None,
+        (35.., _) => (Level::Warn, "is that of an older Kubernetes, and refuses too much"),
     };
     let finding = level.of("admission", format!("{COUNT_POLICY} {rest}."));
     Some(if level == Level::Ok { finding } else { finding.fix(RENDER_AGAIN) })

@@ -14,8 +14,8 @@ pub struct Setup {
     pub class_names: Answer<Vec<String>>,
     pub slice_trial: Answer<SliceTrial>,
     pub claim_trial: Answer<ClaimTrial>,
-    /// Whether admission refuses a `count` of shares.
-    pub refuses_count: Answer<bool>,
+    /// The minor version whose rules for a `count` of shares are in force.
+    pub count_rules: Answer<u32>,
     pub validating: Answer<ValidatingNames>,
     /// The version in which MutatingAdmissionPolicy is served, if in any.
     pub mutating_version: Answer<Option<&'static str>>,
@@ -43,15 +43,15 @@ pub struct ValidatingNames {
 impl Setup {
     pub async fn load(cluster: &Cluster) -> Self {
         let classes_path = format!("{DRA}/deviceclasses");
-        let (class_names, slice_trial, claim_trial, refuses_count, validating, mutating_version) = tokio::join!(
+        let (class_names, slice_trial, claim_trial, count_rules, validating, mutating_version) = tokio::join!(
             cluster.names(&classes_path, ""),
             try_slice(cluster),
             try_claim(cluster),
-            try_count(cluster),
+            count_rules(cluster),
             validating_names(cluster),
             mutating_version(cluster),
         );
-        Self { class_names, slice_trial, claim_trial, refuses_count, validating, mutating_version }
+        Self { class_names, slice_trial, claim_trial, count_rules, validating, mutating_version }
     }
 
     /// `None` if it cannot be seen.
@@ -91,15 +91,20 @@ async fn try_claim(cluster: &Cluster) -> Answer<ClaimTrial> {
     Ok(ClaimTrial { keeps_capacity: has_capacity(&stored, "capacity"), adds_capacity: has_capacity(&stored, "limit") })
 }
 
-async fn try_count(cluster: &Cluster) -> Answer<bool> {
+/// 36 stands for any later version too, and for no rules at all.
+async fn count_rules(cluster: &Cluster) -> Answer<u32> {
     let exactly = json!({"deviceClassName": DRIVER, "count": 2, "capacity": {"requests": {MEMORY: "1Gi"}}});
-    let claim = json!({"metadata": {"generateName": "vramshare-doctor-"},
-        "spec": {"devices": {"requests": [{"name": "gpu", "exactly": exactly}]}}});
-    match cluster.dry_run(&cluster.namespaced(DRA, "resourceclaims"), &claim).await {
-        Ok(_) => Ok(false),
-        Err(refusal) if refusal.message.contains(COUNT_POLICY) => Ok(true),
-        Err(refusal) => Err(refusal),
+    let distinct = json!([{"distinctAttribute": format!("{DRIVER}/uuid")}]);
+    for (minor, constraints) in [(34, distinct), (35, json!([]))] {
+        let devices = json!({"requests": [{"name": "gpu", "exactly": exactly}], "constraints": constraints});
+        let claim = json!({"metadata": {"generateName": "vramshare-doctor-"}, "spec": {"devices": devices}});
+        match cluster.dry_run(&cluster.namespaced(DRA, "resourceclaims"), &claim).await {
+            Ok(_) => {}
+            Err(refusal) if refusal.message.contains(COUNT_POLICY) => return Ok(minor),
+            Err(refusal) => return Err(refusal),
+        }
     }
+    Ok(36)
 }
 
 fn has_capacity(claim: &Value, request_name: &str) -> bool {

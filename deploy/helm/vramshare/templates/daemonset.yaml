@@ -83,7 +83,7 @@ spec:
         - {name: cdi, mountPath: {{ clean .Values.cdiDir | quote }}}
         - {name: run, mountPath: /run/vramshare}
         {{- with .Values.hookDir }}
-        - {name: hooks, mountPath: {{ clean . | quote }}}
+        - {name: hooks, mountPath: {{ print . "/gpu.vramshare.io" | clean | quote }}}
         {{- end }}
       volumes:
       - {name: host, hostPath: {path: /, type: Directory}}
@@ -93,5 +93,5 @@ spec:
       - {name: cdi, hostPath: {path: {{ clean .Values.cdiDir | quote }}, type: DirectoryOrCreate}}
       - {name: run, hostPath: {path: /run/vramshare, type: DirectoryOrCreate}}
       {{- with .Values.hookDir }}
-      - {name: hooks, hostPath: {path: {{ clean . | quote }}, type: DirectoryOrCreate}}
+      - {name: hooks, hostPath: {path: {{ print . "/gpu.vramshare.io" | clean | quote }}, type: DirectoryOrCreate}}
       {{- end }}

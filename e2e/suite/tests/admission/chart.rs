@@ -71,8 +71,11 @@ hookDir: /opt/hooks/"
     for (list, entry) in [
         (&container["env"], json!({"name": "SIZE", "value": "10000000"})),
         (&container["env"], json!({"name": "VRAMSHARE_HOOK_DIR", "value": "/opt/hooks"})),
-        (&container["volumeMounts"], json!({"name": "hooks", "mountPath": "/opt/hooks"})),
-        (&pod["volumes"], json!({"name": "hooks", "hostPath": {"path": "/opt/hooks", "type": "DirectoryOrCreate"}})),
+        (&container["volumeMounts"], json!({"name": "hooks", "mountPath": "/opt/hooks/gpu.vramshare.io"})),
+        (
+            &pod["volumes"],
+            json!({"name": "hooks", "hostPath": {"path": "/opt/hooks/gpu.vramshare.io", "type": "DirectoryOrCreate"}}),
+        ),
     ] {
         assert!(list.as_array().unwrap().contains(&entry), "{entry} is not in {list}");
     }

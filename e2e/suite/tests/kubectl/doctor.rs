@@ -48,7 +48,11 @@ fn the_doctor_follows_an_installation() {
     says(&node, "top", &["! takes no new claims"]);
 
     node.sh("kubectl delete validatingadmissionpolicybinding vramshare-count");
-    says(&node, "doctor", &["fail admission vramshare-count is not in force, so a tenant can crash the scheduler"]);
+    says(
+        &node,
+        "doctor",
+        &["fail admission vramshare-count is not in force for this version, so a tenant can crash the scheduler"],
+    );
 }
 
 fn finds_other_plugins(node: &Node) {

@@ -14,12 +14,16 @@ fn wait_until_ready(node: &Node) {
     eventually("the daemon is ready", || node.daemon_page("/readyz") == "ok\n");
 }
 
-/// The fixes that `doctor` gives for its warnings and failures under a topic.
+/// Waits until `doctor` gives this fix for a warning or failure under a topic.
 #[track_caller]
-fn fixes(node: &Node, topic: &str) -> String {
-    let report: Value = node.sh("kubectl vram doctor -o json || true").parse().unwrap();
-    let findings = report["findings"].as_array().unwrap().iter().filter(|finding| finding["topic"] == topic);
-    findings.filter(|it| it["level"] == "fail" || it["level"] == "warn").map(|it| it["fix"].to_string()).collect()
+fn wait_for_fix(node: &Node, topic: &str, part: &str) {
+    eventually(&format!("doctor's fix for {topic} has {part:?}"), || {
+        let report: Value = node.sh("kubectl vram doctor -o json || true").parse().unwrap();
+        let findings = report["findings"].as_array().unwrap().iter().filter(|finding| finding["topic"] == topic);
+        findings
+            .filter(|it| it["level"] == "fail" || it["level"] == "warn")
+            .any(|it| it["fix"].to_string().contains(part))
+    });
 }
 
 #[track_caller]
@@ -36,11 +40,11 @@ fn the_driver_is_found_where_the_hosts_loader_finds_it() {
         ln -s /sys-root usr/lib/nvidia; touch usr/lib64/libnvidia-ml.so.1
         sed -i 's|driver/usr/lib64|driver/sys-root/tesla|g' cdi.json; ln -s /run/nvidia/driver /run/linked");
     wait_until_unready(&node, "no libnvidia-ml.so.1 under");
-    assert_contains(&fixes(&node, "driver"), "driverRoot");
+    wait_for_fix(&node, "driver", "driverRoot");
 
     node.sh("touch /dev/dxg");
     wait_until_unready(&node, "under WSL");
-    assert_contains(&fixes(&node, "driver"), "Use a Linux machine");
+    wait_for_fix(&node, "driver", "Use a Linux machine");
 
     // The stand-in has no soname, so ldconfig lists it under the name of its file, and never of a symbolic link.
     node.sh("rm /dev/dxg; cd /run/nvidia/driver; ln -f sys-root/tesla/libnvidia-ml.so.{615*,1}
@@ -68,7 +72,7 @@ fn a_node_that_cannot_run_the_hook_offers_nothing() {
     wait_until_unready(&node, "is on a noexec mount");
     node.wait_for_device(TAINT, "gpu.vramshare.io/unavailable");
     for topic in ["daemon", "hook", "gpus"] {
-        assert_contains(&fixes(&node, topic), "hookDir");
+        wait_for_fix(&node, topic, "hookDir");
     }
 
     node.sh("mkdir /var/lib/programs; touch /var/lib/programs/the-hosts-own");
@@ -77,14 +81,14 @@ fn a_node_that_cannot_run_the_hook_offers_nothing() {
     assert_limits_a_pod(&node, "in-hook-dir");
     assert!(node.path("/var/lib/programs/the-hosts-own").exists());
 
-    let hook = node.sh("echo -n /var/lib/programs/gpu.vramshare.io/vramshare-hook-*");
+    let hook = node.sh("echo -n /var/lib/programs/gpu.vramshare.io/bin/vramshare-hook-*");
     fs::write(node.path(&hook), "").unwrap();
     eventually("a damaged hook is installed again", || node.path(&hook).metadata().unwrap().len() > 0);
 
     // Only the host sees this mount, so only a trial in its root can fail.
     node.sh(&format!("mount --bind /bin/false {hook}"));
     wait_until_unready(&node, "the host cannot run the hook: the hook failed: exit status: 1");
-    assert_contains(&fixes(&node, "hook"), "glibc 2.28");
+    wait_for_fix(&node, "hook", "glibc 2.28");
     node.set_policy(json!({"enforcement": "Off"}));
     wait_until_ready(&node);
 }
@@ -139,13 +143,13 @@ fn a_gpu_is_shared_only_in_the_default_compute_mode() {
 
     set_mode(EXCLUSIVE_PROCESS);
     node.wait_for_device(TAINT, "gpu.vramshare.io/unavailable");
-    assert_contains(&fixes(&node, "gpus"), "nvidia-smi -c DEFAULT");
+    wait_for_fix(&node, "gpus", "nvidia-smi -c DEFAULT");
     node.unprepare(&first).unwrap();
     node.end("first");
     node.wait_for_device(TAINT, Value::Null);
     node.wait_for_device("/allowMultipleAllocations", Value::Null);
     node.wait_for_event("gpu-node", "offered only whole: its compute mode is EXCLUSIVE_PROCESS");
-    assert_contains(&fixes(&node, "gpus"), "nvidia-smi -c DEFAULT");
+    wait_for_fix(&node, "gpus", "nvidia-smi -c DEFAULT");
 
     set_mode(PROHIBITED);
     node.wait_for_event("gpu-node", "takes no new claims: its compute mode is PROHIBITED");

@@ -31,17 +31,23 @@ fn a_second_recall_has_its_own_grace_and_a_withdrawn_one_stops_nobody() {
     }
 
     // It answers the first of two recalls, and is given the whole grace for the second.
-    node.submit("first", json!({"limit": "10Gi"}));
-    node.wait_for_usage(CEILING, "70Gi");
-    std::thread::sleep(Duration::from_secs(2));
-    let before_the_second = Instant::now();
-    node.submit("second", json!({"limit": "10Gi"}));
-    node.wait_for_usage(CEILING, "60Gi");
-    assert_eq!(borrower.ask("free"), "freed");
-    eventually("the borrower is stopped", || borrower.ask("info").is_empty());
-    assert!(before_the_second.elapsed() >= Duration::from_secs(10));
+    let [first, second] = ["first", "second"].map(|name| node.allocate_share(name, &node.gpu(0), "10Gi"));
+    let plugin = node.plugin();
+    let give_back = async {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        assert_eq!(borrower.ask("free"), "freed");
+    };
+    let recall_again = async {
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        let start = Instant::now();
+        tokio::join!(plugin.prepare(&second), give_back).0.unwrap();
+        start.elapsed()
+    };
+    let (prepared, wait) = node.runtime.block_on(async { tokio::join!(plugin.prepare(&first), recall_again) });
+    prepared.unwrap();
+    assert!(wait >= Duration::from_secs(10), "the borrower was stopped after {wait:?}");
     assert_contains(&wait_until_stopped(&node, "borrower"), "used 70Gi");
-    ["first", "second"].iter().for_each(|pod| node.wait_until_running(pod));
+    [first, second].iter().for_each(|claim| node.unprepare(claim).unwrap());
     node.end_all();
 }
 

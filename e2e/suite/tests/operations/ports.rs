@@ -37,8 +37,12 @@ fn get(daemon: &str, path: &str) -> String {
     ask(TcpStream::connect((daemon, PLAIN)).unwrap(), &format!("GET {path} HTTP/1.0\r\n\r\n"))
 }
 
-/// The page, or the status of the refusal.
+/// The page, or the status of the refusal. On a busy machine the API server may not review a token in time.
 fn scrape(daemon: &str, path: &str, token: Option<&str>) -> Result<String, u16> {
+    e2e::wait_for("the token is reviewed", || Some(scrape_once(daemon, path, token)).filter(|page| *page != Err(503)))
+}
+
+fn scrape_once(daemon: &str, path: &str, token: Option<&str>) -> Result<String, u16> {
     let mut config = kube::Config::new(format!("https://{daemon}:{SECURE}").parse().unwrap());
     (config.accept_invalid_certs, config.default_retry) = (true, false);
     config.auth_info.token = token.map(Into::into);
