@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use e2e::manifest::{self, PODS};
-use e2e::{Node, Outcome, Sandbox, assert_contains, eventually, programs};
+use e2e::{Node, Outcome, Sandbox, eventually, programs};
 use serde_json::{Value, json};
 
 use crate::sick_gpus::{TAINT, wait_until_unready};

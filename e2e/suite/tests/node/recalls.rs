@@ -41,11 +41,11 @@ fn a_second_recall_has_its_own_grace_and_a_withdrawn_one_stops_nobody() {
         tokio::time::sleep(Duration::from_secs(3)).await;
         let start = Instant::now();
         tokio::join!(plugin.prepare(&second), give_back).0.unwrap();
-        start.elapsed()
+        start
     };
-    let (prepared, wait) = node.runtime.block_on(async { tokio::join!(plugin.prepare(&first), recall_again) });
+    let (prepared, start) = node.runtime.block_on(async { tokio::join!(plugin.prepare(&first), recall_again) });
     prepared.unwrap();
-    assert!(wait >= Duration::from_secs(10), "the borrower was stopped after {wait:?}");
+    assert!(start.elapsed() >= Duration::from_secs(10), "the borrower was stopped after {:?}", start.elapsed());
     assert_contains(&wait_until_stopped(&node, "borrower"), "used 70Gi");
     [first, second].iter().for_each(|claim| node.unprepare(claim).unwrap());
     node.end_all();
