@@ -3,7 +3,7 @@
 //! The ceilings in force never add up to more than the GPU, wherever a rebalance is cut short. So all drops come before
 //! any rise, and use is read again after a drop, because a borrower can grow until its ceiling has fallen.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use vramshare_api::{Borrowing, Bounds, Mib};
 
 use crate::allotment::{Allotment, Allotments, ContainerId, Limits, Reading};
@@ -88,6 +88,32 @@ pub fn follow_use(config: &GpuConfig, allotments: &mut Allotments, executor: &mu
         end_answered_recalls(allotments, reading);
     }
     run(config, allotments, executor, reading)
+}
+
+/// Raises one container towards its even part, as far as memory is lent to nobody else. It reads no use and moves no other
+/// ceiling, so it takes the same time beside any number of borrowers.
+pub fn lend_spare(
+    config: &GpuConfig,
+    allotments: &mut Allotments,
+    id: ContainerId,
+    executor: &mut impl Executor,
+) -> Result<()> {
+    let idle = Reading { foreign: allotments.foreign, ..nothing_used(allotments) };
+    let even_part = divide(config, allotments, &idle).ceilings.remove(&id).flatten();
+    let requests = allotments.by_container.values().map(|allotment| allotment.bounds.request).sum();
+    let spare = room_beside(config, allotments, &Reading::unknown(allotments)) - config.reserved.max(requests);
+
+    let allotment = allotments.by_container.get_mut(&id).context("the container is unknown")?;
+    let Some(old) = allotment.limits else { return Ok(()) };
+    let ceiling = match config.borrowing {
+        Borrowing::Unreserved => old.hard.map(|hard| (hard + spare).min(even_part.unwrap_or(config.size)).max(hard)),
+        Borrowing::Idle => even_part,
+    };
+    let limits = Limits { hard: ceiling, ..old };
+    allotment.limits = Some(limits);
+    allotment.grandfathered = allotment.grandfathered.max(ceiling.unwrap_or(Mib::MAX));
+    executor.save(allotments)?;
+    executor.set(id, limits).map(drop)
 }
 
 /// Whether [`follow_use`] would change no allotment after this reading.
@@ -186,8 +212,10 @@ fn end_answered_recalls(allotments: &mut Allotments, reading: &Reading) {
 
 /// Whether an empty GPU and a full one would be divided differently.
 fn depends_on_use(config: &GpuConfig, allotments: &Allotments) -> bool {
-    let nothing_used = allotments.by_container.keys().map(|&id| (id, Mib(0))).collect();
-    let empty = Reading { by_container: nothing_used, ..Reading::default() };
     let full = Reading { foreign: config.size, ..Reading::default() };
-    divide(config, allotments, &empty) != divide(config, allotments, &full)
+    divide(config, allotments, &nothing_used(allotments)) != divide(config, allotments, &full)
+}
+
+fn nothing_used(allotments: &Allotments) -> Reading {
+    Reading { by_container: allotments.by_container.keys().map(|&id| (id, Mib(0))).collect(), ..Reading::default() }
 }

@@ -10,7 +10,7 @@ use vramshare_api::{Bounds, Mib};
 
 use crate::allotment::{Allotment, Allotments, ContainerId, Limits, Reading};
 use crate::gpu_config::GpuConfig;
-use crate::rebalance::{Action, Executor, first_limits, follow_use, is_balanced, rebalance, room, step};
+use crate::rebalance::{Action, Executor, first_limits, follow_use, is_balanced, lend_spare, rebalance, room, step};
 
 const GPU: Mib = Mib::gib(80);
 
@@ -145,9 +145,11 @@ impl Model {
         let limits = Some(first_limits(&self.config(), bounds));
         self.saved.by_container.insert(id, Allotment { bounds, limits, grandfathered: request });
         self.check_the_promise();
-        if self.random.next_u32().is_multiple_of(2) {
-            let _ = rebalance(&self.config(), &mut self.saved.clone(), self);
-        }
+        let _ = match self.random.next_u32() % 3 {
+            0 => rebalance(&self.config(), &mut self.saved.clone(), self),
+            1 => lend_spare(&self.config(), &mut self.saved.clone(), id, self),
+            _ => Ok(()),
+        };
     }
 }
 

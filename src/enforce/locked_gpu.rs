@@ -81,6 +81,11 @@ impl<'a> LockedGpu<'a> {
         self.set_again(&changed)
     }
 
+    /// Lends one container what no other has been lent.
+    pub fn lend_spare(&mut self, id: ContainerId) -> Result<()> {
+        self.decide(|config, allotments, executor| rebalance::lend_spare(config, allotments, id, executor))
+    }
+
     /// How much can be reserved beside what borrowers hold or can take.
     pub fn room(&mut self) -> Result<Mib> {
         let is_incomplete = self.config.enforced && self.directory.needs_search();

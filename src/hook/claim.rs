@@ -26,6 +26,8 @@ use crate::timeout::{self, Wait};
 const WAIT_FOR_A_LOAN: Duration = Duration::from_millis(20);
 /// The same for a container with several shares. The lock's holder may know only the first, and overwrite their sum.
 const WAIT_FOR_A_SUM: Duration = Duration::from_secs(1);
+/// Beside more borrowers the hook lends only what is spare, and leaves it to the daemon to lower their ceilings.
+const MOST_BORROWERS_MOVED: usize = 8;
 /// While no daemon cleans up after ended containers, the hook keeps their list this short.
 const MOST_ENDED: usize = 64;
 
@@ -42,6 +44,20 @@ pub struct Claim {
     pub gpus_to_clear: Vec<String>,
     /// The minor numbers of all the node's GPUs, where a privileged container could reach one that is not its own.
     pub node_gpus: Vec<u32>,
+}
+
+/// A container that has its request on a GPU.
+struct Started {
+    container: LimitedContainer,
+    is_crowded: bool,
+}
+
+/// How it comes by its ceiling.
+#[derive(PartialEq)]
+enum Settlement {
+    AsItIs,
+    FromSpare,
+    Rebalance,
 }
 
 impl Claim {
@@ -79,14 +95,14 @@ impl Claim {
         }
 
         timeout::note(Wait::Loan);
-        for (share, container) in given {
+        for (share, started) in given {
             // Whatever fails here, the daemon does later.
-            let _ = settle(&self.directory(&share.gpu), &container, nvml);
+            let _ = settle(&self.directory(&share.gpu), started, nvml);
         }
         Ok(())
     }
 
-    fn give_request(&self, share: &Share, state: &State, cgroup: &Cgroup, nvml: &Nvml) -> Result<LimitedContainer> {
+    fn give_request(&self, share: &Share, state: &State, cgroup: &Cgroup, nvml: &Nvml) -> Result<Started> {
         let directory = self.directory(&share.gpu);
         timeout::note(Wait::OtherConsumer);
         let _turn = directory.arrivals().take_turn(&share_key(&self.uid, share.index))?;
@@ -99,6 +115,7 @@ impl Claim {
         let limiter = Limiter::attach(share.mechanism, place, &containers.limiters_of(cgroup), || state.startup())?;
         let mut own = ConsumerShare::new(&self.uid, share.index, share.resources.per_consumer(), limiter);
         own.bounds = own.desired_bounds(&config);
+        let is_crowded = containers.running.iter().filter(|it| it.bounds().may_borrow()).count() > MOST_BORROWERS_MOVED;
         // It may have another share of this GPU already.
         let known = containers.running.into_iter().find(|known| known.cgroup == *cgroup);
         let new = || LimitedContainer::new(state.container_name(self.namespace()), cgroup.clone());
@@ -109,7 +126,7 @@ impl Claim {
         container.start_with(first_limits(&config, container.bounds()), nvml, &share.gpu, &config)?;
         timeout::note(Wait::NodeFiles);
         directory.arrivals().add(&container, &own)?;
-        Ok(container)
+        Ok(Started { container, is_crowded })
     }
 
     fn directory(&self, gpu: &str) -> GpuStateDir {
@@ -122,22 +139,26 @@ impl Claim {
 }
 
 /// Enters the container in the GPU's list and gives it its loan, unless another has the GPU's lock.
-fn settle(directory: &GpuStateDir, container: &LimitedContainer, nvml: &Nvml) -> Result<()> {
-    let is_final = !container.bounds().may_borrow() && container.shares.len() == 1;
-    if !is_final {
+fn settle(directory: &GpuStateDir, Started { container, is_crowded }: Started, nvml: &Nvml) -> Result<()> {
+    let (patience, settlement) = match container.shares.len() {
+        1 if !container.bounds().may_borrow() => (Duration::ZERO, Settlement::AsItIs),
+        1 if is_crowded => (WAIT_FOR_A_LOAN, Settlement::FromSpare),
+        1 => (WAIT_FOR_A_LOAN, Settlement::Rebalance),
+        _ => (WAIT_FOR_A_SUM, Settlement::Rebalance),
+    };
+    if settlement == Settlement::Rebalance {
         // NVML starts before the lock is taken. Without it ceilings are divided too, only less generously.
         let _ = nvml.warm_up(&directory.gpu);
     }
-    let patience = match container.shares.len() {
-        1 if is_final => Duration::ZERO,
-        1 => WAIT_FOR_A_LOAN,
-        _ => WAIT_FOR_A_SUM,
-    };
     let mut locked = LockedGpu::lock(directory, nvml, patience)?;
     if locked.containers.ended.len() > MOST_ENDED {
         locked.clean_up(None);
     }
-    if is_final { locked.save_containers() } else { locked.rebalance() }
+    match settlement {
+        Settlement::AsItIs => locked.save_containers(),
+        Settlement::FromSpare => locked.lend_spare(container.id()),
+        Settlement::Rebalance => locked.rebalance(),
+    }
 }
 
 fn check_consumers(share: &Share, others: &[&LimitedContainer]) -> Result<()> {
