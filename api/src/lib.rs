@@ -10,7 +10,11 @@ pub mod parameters;
 #[cfg(feature = "cluster")]
 pub mod policy;
 pub mod quantity;
+#[cfg(feature = "cluster")]
+pub mod quota;
 pub mod report;
+#[cfg(feature = "cluster")]
+pub mod shorthand;
 
 pub use bounds::Bounds;
 pub use quantity::Mib;
@@ -25,6 +29,8 @@ pub const API_VERSION: &str = "vramshare.io/v1alpha1";
 /// The capacities of a shared GPU.
 pub const MEMORY: &str = "memory";
 pub const SHARES: &str = "shares";
+/// The attribute with a device's usable memory. One that is offered only whole has no capacity to tell it by.
+pub const SIZE: &str = "memoryMiB";
 /// The taint of a GPU that takes no new claims.
 pub const TAINT: &str = "gpu.vramshare.io/unavailable";
 

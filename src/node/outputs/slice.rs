@@ -6,7 +6,7 @@ use k8s_openapi::api::resource::v1::{
     CapacityRequestPolicy, CapacityRequestPolicyRange, Device, DeviceAttribute, DeviceCapacity, DeviceTaint,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use vramshare_api::{DRIVER, MEMORY, Mib, SHARES, TAINT, device_name};
+use vramshare_api::{DRIVER, MEMORY, Mib, SHARES, SIZE, TAINT, device_name};
 use vramshare_core::gpu::Gpu;
 use vramshare_core::offer::Offer;
 
@@ -101,6 +101,7 @@ fn attributes(found: &Discovery, gpu: &Gpu, offer: &Offer) -> BTreeMap<String, D
         ("parentUUID", gpu.parent.as_deref().map(string)),
         ("profile", profile.map(string)),
         ("enforcement", Some(string(&offer.enforcement.mode().to_string()))),
+        (SIZE, offer.size.map(|size| DeviceAttribute { int: Some(size.0.cast_signed()), ..Default::default() })),
         ("productName", gpu.product_name.as_deref().map(string)),
         ("brand", gpu.brand.as_deref().map(string)),
         ("architecture", gpu.architecture.as_deref().map(string)),
