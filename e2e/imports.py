@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
-CRATES = ["core", "enforce", "hook", "kubectl", "node"]
+CRATES = ["controller", "core", "enforce", "hook", "kubectl", "node"]
 Module = tuple[str, ...]
 
 

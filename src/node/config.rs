@@ -43,15 +43,22 @@ pub struct RunOptions {
     /// A CDI spec on the host to take driver mounts from, instead of running nvidia-ctk
     #[arg(long, env = "VRAMSHARE_DRIVER_SPEC")]
     pub driver_spec: Option<PathBuf>,
+    /// Switch enforcement off, whatever the policy says
+    #[arg(long, env = "CUDA_DISABLE_CONTROL_DP", value_parser = BoolishValueParser::new())]
+    pub enforcement_off: bool,
+    #[command(flatten)]
+    pub service: ServiceOptions,
+}
+
+/// What the daemon and the controller both take.
+#[derive(Args, Clone)]
+pub struct ServiceOptions {
     /// The port for probes, and for usage and metrics over loopback
     #[arg(long, env = "VRAMSHARE_HTTP_PORT", default_value_t = 9410)]
     pub http_port: u16,
     /// The port for metrics, with TLS and a token
     #[arg(long, env = "VRAMSHARE_METRICS_PORT", default_value_t = 9411)]
     pub metrics_port: u16,
-    /// Switch enforcement off, whatever the policy says
-    #[arg(long, env = "CUDA_DISABLE_CONTROL_DP", value_parser = BoolishValueParser::new())]
-    pub enforcement_off: bool,
     /// error, warn, info or debug
     #[arg(long, env = "VRAMSHARE_LOG_LEVEL", default_value = "info")]
     pub log_level: tracing::Level,

@@ -96,7 +96,7 @@ pub async fn run(paths: Paths, options: RunOptions) -> Result<()> {
         sharing_is_served: sharing_is_served.subscribe(),
         sockets: sockets.clone(),
     };
-    tasks.spawn("the HTTP server", http::server::bind(pages, client.clone(), &options)?);
+    tasks.spawn("the HTTP server", http::server::bind(pages, client.clone(), &options.service)?);
 
     // What only the leader does.
     let publisher = Publisher {
@@ -160,7 +160,7 @@ pub async fn run(paths: Paths, options: RunOptions) -> Result<()> {
     }
 }
 
-fn stop_signal() -> Result<impl Future<Output = ()>> {
+pub fn stop_signal() -> Result<impl Future<Output = ()>> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move {

@@ -4,6 +4,7 @@ mod cdi;
 mod claims;
 mod client;
 mod config;
+mod controller;
 mod daemon;
 mod events;
 mod http;
@@ -39,6 +40,13 @@ struct Cli {
 enum Command {
     /// Publish this node's GPUs and serve the kubelet
     Run(config::RunOptions),
+    /// Hold namespaces to their quotas, and supply the claims of pods that ask for a share in one line
+    Controller {
+        #[command(flatten)]
+        options: vramshare_controller::Options,
+        #[command(flatten)]
+        service: config::ServiceOptions,
+    },
     /// List claims, CDI files, containers and the limits in force; exit 1 on any mismatch
     Inspect,
     /// Print the GPUs that NVML reports, as JSON
@@ -60,25 +68,12 @@ fn main() -> ExitCode {
 }
 
 fn run(Cli { command, paths }: Cli) -> Result<ExitCode> {
-    if !matches!(command, Command::Run(_)) {
+    if !matches!(command, Command::Run(_) | Command::Controller { .. }) {
         end_quietly_on_a_closed_pipe();
     }
     match command {
-        Command::Run(options) => {
-            tracing_subscriber::fmt()
-                .json()
-                .flatten_event(true)
-                .with_target(false)
-                .with_max_level(options.log_level)
-                .init();
-            tasks::abort_on_panic();
-            // One thread is plenty: disk and NVML calls, which can stall, run on others.
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            let outcome = runtime.block_on(daemon::run(paths, options));
-            // It is never shut down, since threads that hang in the driver, or still use it, end only with the process.
-            std::mem::forget(runtime);
-            outcome?;
-        }
+        Command::Run(options) => serve(options.service.log_level, daemon::run(paths, options))?,
+        Command::Controller { options, service } => serve(service.log_level, controller::run(options, service))?,
         Command::Inspect => return inspect::run(&paths),
         Command::Verify(options) => return Ok(vramshare_verify::run(&options)),
         Command::Library => std::io::stdout().write_all(vramshare_interposer::LIBRARY)?,
@@ -88,6 +83,24 @@ fn run(Cli { command, paths }: Cli) -> Result<ExitCode> {
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn serve(log_level: tracing::Level, service: impl Future<Output = Result<()>>) -> Result<()> {
+    tracing_subscriber::fmt()
+        .json()
+        .flatten_event(true)
+        .with_current_span(false)
+        .with_span_list(false)
+        .with_target(false)
+        .with_max_level(log_level)
+        .init();
+    tasks::abort_on_panic();
+    // One thread is plenty: disk and NVML calls, which can stall, run on others.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(service);
+    // It is never shut down, since threads that hang in the driver, or still use it, end only with the process.
+    std::mem::forget(runtime);
+    outcome
 }
 
 /// Rust ignores SIGPIPE, so `vramshare discover | head` would panic.

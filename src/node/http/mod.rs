@@ -2,6 +2,7 @@
 
 mod connections;
 pub mod pages;
+pub mod ports;
 mod readers;
 pub mod server;
 mod tls;
