@@ -26,6 +26,19 @@ policy: {}
 # Serve `nvidia.com/gpu: 1` with a whole GPU. No device plugin may offer that resource on the same nodes.
 extendedResource: false
 
+# Read HAMi's resources, annotations and quota key too. Uninstall HAMi first.
+hami: false
+
+# It keeps quotas, and supplies the claims of pods that ask for a share in their limits or annotations.
+controller:
+  enabled: true
+  # One leads, and the others stand by.
+  replicas: 1
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+  nodeSelector: {}
+  tolerations: []
+
 admission:
   # Copy a claim's request into capacity.requests, where the cluster serves MutatingAdmissionPolicy.
   reserve: true

@@ -71,3 +71,14 @@ variables.amounts[?{{ include "vramshare.cel.winnerIndex" . }}].orValue({})
 {{- define "vramshare.cel.reservedFor" -}}
 object.metadata.?annotations[?'vramshare.io/reserved-for'].optMap(names, string(names).split(',')).orValue([])
 {{- end }}
+
+{{/* The newest version in which the cluster serves MutatingAdmissionPolicy, if any. */}}
+{{- define "vramshare.mutatingVersion" -}}
+{{- $apiVersion := "" }}
+{{- range list "admissionregistration.k8s.io/v1beta1" "admissionregistration.k8s.io/v1" }}
+{{- if $.Capabilities.APIVersions.Has (print . "/MutatingAdmissionPolicy") }}{{ $apiVersion = . }}{{ end }}
+{{- end }}
+{{- /* With no cluster at hand, the version is all that tells. */}}
+{{- if semverCompare ">=1.36.0-0" .Capabilities.KubeVersion.Version }}{{ $apiVersion = "admissionregistration.k8s.io/v1" }}{{ end }}
+{{- $apiVersion }}
+{{- end }}

@@ -1,27 +1,30 @@
 {{- $labels := merge (deepCopy .Values.monitoring.labels) (include "vramshare.labels" . | fromYaml) }}
+{{- $hasController := eq (include "vramshare.hasController" .) "true" }}
 {{- if .Values.monitoring.podMonitor }}
+{{- range $name := $hasController | ternary (list "vramshare" "vramshare-controller") (list "vramshare") }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  name: vramshare
-  namespace: {{ .Release.Namespace }}
+  name: {{ $name }}
+  namespace: {{ $.Release.Namespace }}
   labels: {{ toJson $labels }}
 spec:
   selector:
-    matchLabels: {app.kubernetes.io/name: vramshare}
+    matchLabels: {app.kubernetes.io/name: {{ $name }}}
   podMetricsEndpoints:
   - port: metrics
     scheme: https
-    # Each daemon signs its own certificate.
+    # Each pod signs its own certificate.
     tlsConfig: {insecureSkipVerify: true}
     authorization:
       credentials: {name: vramshare-metrics-token, key: token}
     # A container's series name its namespace, pod and container, which the daemon's own must not replace.
     honorLabels: true
     relabelings:
-    - {action: replace, targetLabel: job, replacement: vramshare}
+    - {action: replace, targetLabel: job, replacement: {{ $name }}}
     - {action: replace, targetLabel: node, sourceLabels: [__meta_kubernetes_pod_node_name]}
+{{- end }}
 ---
 # A PodMonitor cannot send Prometheus's own token, so it has an account that may read metrics and nothing else.
 apiVersion: v1
@@ -69,4 +72,14 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{ toJson $labels }}
 spec: {{- .Files.Get "monitoring/alerts.yaml" | nindent 2 }}
+{{- if $hasController }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: vramshare-controller
+  namespace: {{ .Release.Namespace }}
+  labels: {{ toJson $labels }}
+spec: {{- .Files.Get "monitoring/controller-alerts.yaml" | nindent 2 }}
+{{- end }}
 {{- end }}

@@ -47,7 +47,7 @@ fn gke_and_openshift_get_what_they_need_unasked() {
 
     let constraint = json!({"apiGroups": ["security.openshift.io"], "resources": ["securitycontextconstraints"],
         "resourceNames": ["privileged"], "verbs": ["use"]});
-    assert!(rendered("ClusterRole", "")["rules"].as_array().unwrap().contains(&constraint));
+    assert!(rendered("ClusterRole", "controller: {enabled: false}")["rules"].as_array().unwrap().contains(&constraint));
 }
 
 #[test]

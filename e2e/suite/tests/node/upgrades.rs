@@ -33,7 +33,9 @@ fn upgrade_from_the_release_and_roll_back(profile: &str, mode: &str) {
     };
     node.sh(&format!("ctr -n k8s.io images import {}/image.tar", released.display()));
     let old_chart = released.join("source/deploy/helm/vramshare").display().to_string();
-    helm(&format!("install vramshare {old_chart} --create-namespace -f e2e/values.yaml --set image.tag=released"));
+    // The release's schema lacks values that have come since.
+    let values = "-f e2e/values.yaml --skip-schema-validation --set image.tag=released";
+    helm(&format!("install vramshare {old_chart} --create-namespace {values}"));
     node.wait_for_device(ENFORCEMENT, mode);
 
     node.run("fixed", json!({"limit": "8Gi"}));
