@@ -14,6 +14,7 @@ mod gpus;
 mod output;
 mod parsers;
 mod proxy;
+mod quotas;
 mod slices;
 mod table;
 mod template;

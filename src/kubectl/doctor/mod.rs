@@ -2,6 +2,7 @@
 
 mod admission;
 mod control_plane;
+mod controller;
 mod daemon;
 mod gates;
 mod kubelet;
@@ -39,6 +40,9 @@ pub async fn run(cluster: &Cluster, only_node: Option<&str>, output: Option<Outp
         ensure!(!survey.nodes.as_ref().is_ok_and(Vec::is_empty), "there is no node {name}");
     }
     let mut findings = control_plane::check(&version.git_version, &setup, &survey.cluster_gpus);
+    if setup.is_installed() != Some(false) {
+        findings.extend(controller::check(cluster).await);
+    }
     findings.extend(survey.gaps());
     let nodes = survey.gpu_nodes(cluster, only_node.is_some()).await;
     if nodes.is_empty() && survey.nodes.is_ok() {

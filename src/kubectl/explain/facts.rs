@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::{Event, Pod, PodCondition, PodSpec, PodStatus};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use serde::de::IgnoredAny;
+use vramshare_api::shorthand::TEMPLATE_PREFIX;
 
 use crate::claims::Claim;
 use crate::cluster::{Answer, CORE, Cluster, DRA, Refusal};
@@ -118,6 +119,10 @@ async fn check_template(cluster: &Cluster, name: &str) -> Finding {
     let path = cluster.namespaced(DRA, &format!("resourceclaimtemplates/{name}"));
     match cluster.get::<IgnoredAny>(&path).await {
         Ok(_) => Level::Warn.of("claim", format!("No claim has been made from {name} yet.")),
+        Err(refusal) if name.starts_with(TEMPLATE_PREFIX) => {
+            let fix = "The vramshare controller makes it. Run `kubectl vram doctor`.";
+            not_fetched(&format!("ResourceClaimTemplate {name}"), &refusal, fix)
+        }
         Err(refusal) => {
             let command = format!("kubectl vram template -n {} --limit 8Gi {name}", cluster.namespace);
             let fix = format!("Create it, for example: {command} | kubectl apply -f -");

@@ -2,6 +2,7 @@
 
 use vramshare_api::quantity::Quantity;
 
+use super::controller;
 use super::facts::PodFacts;
 use super::fit::TOPIC;
 use super::supply::{EXTENDED_RESOURCE, Supply};
@@ -12,6 +13,10 @@ use crate::finding::{Finding, Level};
 const NO_DEVICES: &str = "cannot allocate all claims";
 
 pub async fn explain(cluster: &Cluster, pod: &PodFacts) -> Vec<Finding> {
+    let of_controller = controller::explain(cluster, pod).await;
+    if !of_controller.is_empty() {
+        return of_controller;
+    }
     let mut findings = pod.claim_findings.clone();
     // Among those findings, only a template that has given no claim yet is a warning.
     let awaits_claim = findings.iter().any(|finding| finding.level == Level::Warn);

@@ -12,7 +12,7 @@ use anyhow::{Result, bail};
 use crate::cluster::Cluster;
 use crate::gpus::ClusterGpus;
 use crate::output::{self, Output};
-use crate::{parsers, terminal};
+use crate::{parsers, quotas, terminal};
 use live_use::LiveUse;
 use report::TopReport;
 
@@ -86,6 +86,11 @@ async fn gather(cluster: &Cluster, options: &TopOptions) -> Result<TopReport> {
     let lists_all_namespaces = options.all_namespaces && cluster_gpus.has_all_claims;
     let namespace = if lists_all_namespaces { None } else { Some(cluster.namespace.as_str()) };
     let mut report = TopReport::new(&cluster_gpus, namespace, node);
+
+    match quotas::list(cluster, namespace).await {
+        Ok(budgets) => report.quotas = budgets,
+        Err(refusal) => report.notes.push(format!("Quotas are left out: {}.", refusal.of("list ResourceQuotas"))),
+    }
 
     let nodes = report.gpus.iter().map(|gpu| gpu.node.as_str()).collect();
     let live_use = LiveUse::load(cluster, nodes).await;

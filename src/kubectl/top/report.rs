@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde::Serialize;
+use vramshare_api::quota::Budget;
 use vramshare_api::report::{ContainerUsage, GpuUsage, NodeUsage};
 use vramshare_api::{Mib, Mode, device_uuid};
 
@@ -15,6 +16,7 @@ pub struct TopReport {
     /// The namespace whose pods are listed, or `None` for all.
     pub namespace: Option<String>,
     pub gpus: Vec<GpuReport>,
+    pub quotas: Vec<Budget>,
     /// What is left out, and why.
     pub notes: Vec<String>,
 }
@@ -84,7 +86,7 @@ impl TopReport {
             gpu.holders.sort_by(|first, second| first.sort_key().cmp(&second.sort_key()));
         }
         let notes = notes(cluster_gpus, namespace.unwrap_or_default(), claims_elsewhere, gpus.is_empty());
-        Self { namespace: namespace.map(String::from), gpus, notes }
+        Self { namespace: namespace.map(String::from), gpus, quotas: Vec::new(), notes }
     }
 
     pub fn add_use(&mut self, by_node: &HashMap<String, NodeUsage>) {

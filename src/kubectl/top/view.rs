@@ -3,6 +3,7 @@
 use vramshare_api::Mib;
 
 use super::report::{GpuReport, HolderReport, TopReport};
+use crate::quotas;
 use crate::table::{self, Cell};
 use crate::terminal::{BOLD, CYAN, DIM, GREEN, PLAIN, WIDTH, YELLOW};
 use crate::text::{self, shorten};
@@ -32,6 +33,10 @@ pub fn render(report: &TopReport, is_wide: bool) -> String {
             }
         }
     }
+    if !rows.is_empty() && !report.quotas.is_empty() {
+        rows.push(Vec::new());
+    }
+    rows.extend(report.quotas.iter().map(|budget| vec![Cell::new(PLAIN, &quotas::describe(budget))]));
     if !rows.is_empty() && !report.notes.is_empty() {
         rows.push(Vec::new());
     }
