@@ -1,6 +1,7 @@
 //! What the end-to-end tests and the benchmarks share. Each gets a real node of its own, and needs root.
 
 mod api;
+mod controller;
 pub mod fleet;
 mod gpu;
 pub mod manifest;

@@ -70,8 +70,11 @@ impl Node {
 
     /// Where the container's cgroup is visible here, if it is running.
     pub fn cgroup(&self, target: &str) -> Option<PathBuf> {
-        let status = self.container_status(target);
-        let id = status["containerID"].as_str()?.strip_prefix("containerd://")?;
+        self.cgroup_of(&self.container_status(target))
+    }
+
+    pub(crate) fn cgroup_of(&self, container_status: &Value) -> Option<PathBuf> {
+        let id = container_status["containerID"].as_str()?.strip_prefix("containerd://")?;
         Some(self.path(&format!("/sys/fs/cgroup/services/containerd/{id}"))).filter(|path| path.exists())
     }
 

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod container;
+mod controller;
 mod hook;
 mod plugin;
 mod report;
@@ -44,6 +45,8 @@ enum Part {
     Restarts,
     /// Pod starts, admission, reaction times and load on the API server
     Pods,
+    /// Pods that ask in one line, quotas, and the controller with 1,000 and 10,000 claims
+    Controller,
     /// kubectl vram on 100 and 1,000 nodes
     Kubectl,
 }
@@ -64,6 +67,10 @@ fn main() {
     }
     if runs(Part::Pods) {
         cluster::pods(&mut report);
+    }
+    if runs(Part::Controller) {
+        controller::at_work(&mut report);
+        controller::at_rest(&mut report);
     }
     if runs(Part::Kubectl) {
         cluster::kubectl(&mut report);
