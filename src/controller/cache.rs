@@ -23,6 +23,7 @@ use crate::decide::templates::MANAGED_BY;
 use crate::metrics::Metrics;
 use crate::options::Options;
 use crate::table::Table;
+use crate::tolerant::Tolerant;
 
 /// A page is decoded whole, so this bounds the memory that a list takes.
 pub const PAGE_SIZE: u32 = 200;
@@ -170,12 +171,18 @@ impl<'a> Watches<'a> {
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
     {
         // kube's own backoff grows to a minute, for which pods would wait.
-        let pause_after_error = move |event: watcher::Result<Event<K>>| async move {
+        let pause_after_error = move |event: watcher::Result<Event<Tolerant<K>>>| async move {
             if let Err(error) = &event {
                 self.metrics.fail(format_args!("cannot watch {}: {error}", K::plural(&())));
                 tokio::time::sleep(RETRY_PAUSE).await;
             }
-            event.ok()
+            Some(match event.ok()? {
+                Event::Apply(object) => Event::Apply(object.0),
+                Event::Delete(object) => Event::Delete(object.0),
+                Event::Init => Event::Init,
+                Event::InitApply(object) => Event::InitApply(object.0),
+                Event::InitDone => Event::InitDone,
+            })
         };
         let events = watcher::watcher(Api::all(self.client.clone()), config).filter_map(pause_after_error);
         let apply = move |event| {

@@ -30,7 +30,8 @@ impl Admission {
         let team = cache.team(namespace);
         let plan = admit::plan(&team, cache.fleet());
         let grant = |(name, grant): (String, Option<_>)| {
-            let text = grant.map(|grant| team.claims[&*name].grant_text(grant));
+            let claim = team.claims[&*name];
+            let text = grant.map(|grant| claim.grant_text(grant, &cache.fleet().counted_requests(claim)));
             edit(&cache.claims, namespace, &name, annotation(GRANT, text.as_ref()))
         };
         let release = |name: String| {

@@ -9,6 +9,7 @@ mod notices;
 mod options;
 mod reconcile;
 mod table;
+mod tolerant;
 mod writes;
 
 use std::convert::Infallible;

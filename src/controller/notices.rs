@@ -8,11 +8,14 @@ use k8s_openapi::api::events::v1::Event;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
 use k8s_openapi::jiff::Timestamp;
 use tokio::sync::watch;
+use tokio::time::{Duration, timeout};
 use vramshare_api::quota::{CONTROLLER, WAITING};
 
+use crate::tolerant::Tolerant;
 use crate::writes::Writes;
 
 const AT_ONCE: usize = 8;
+const PATIENCE: Duration = Duration::from_secs(30);
 const MAX_NOTE_BYTES: usize = 1024;
 
 pub struct Notice {
@@ -59,9 +62,9 @@ impl Notices {
         loop {
             let send = async |(namespace, event): (String, Event)| {
                 let writes = Writes { namespace: &namespace, ..*writes };
-                let (api, options) = (writes.api(), Default::default());
-                // A refusal is logged and counted, and there is nobody else to tell.
-                let _ = writes.send("create an Event", || api.create(&options, &event)).await;
+                let (api, options, event) = (writes.api(), Default::default(), Tolerant(event));
+                // A failure is logged and counted. It must not hold up the Events of other namespaces for long.
+                let _ = timeout(PATIENCE, writes.send("create an Event", || api.create(&options, &event))).await;
             };
             stream::iter(self.take_unsent(instance)).for_each_concurrent(AT_ONCE, send).await;
             let _ = changes.changed().await;

@@ -22,6 +22,7 @@ use crate::lease::REQUEST_TIMEOUT;
 use crate::notices::{Notice, Notices};
 use crate::options::Options;
 use crate::table::Table;
+use crate::tolerant::Tolerant;
 use crate::writes::{Edit, Namespaced, Outcome, Writes};
 
 const AT_ONCE: usize = 16;
@@ -78,7 +79,8 @@ impl Pass<'_> {
         let (api, mut notices) = (self.writes.api::<ResourceClaimTemplate>(), Vec::new());
         let mut is_refused = false;
         for (name, (template, pod)) in plan.create {
-            let (options, template) = (Default::default(), serde_json::from_value(template).expect("it is a template"));
+            let (options, template) =
+                (Default::default(), Tolerant(serde_json::from_value(template).expect("it is a template")));
             let outcome =
                 self.writes.send(&format!("create template {name}"), || api.create(&options, &template)).await;
             let Err(error) = outcome else { continue };
@@ -148,7 +150,7 @@ impl Pass<'_> {
         loop {
             let page = async { anyhow::Ok(tokio::time::timeout(REQUEST_TIMEOUT, api.list(&options)).await??) };
             let page = page.await.with_context(|| format!("cannot list {}", api.resource_url()))?;
-            all.extend(page.items.iter().map(&summarize));
+            all.extend(page.items.iter().map(|object| summarize(&object.0)));
             options.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if options.continue_token.is_none() {
                 return Ok(all);

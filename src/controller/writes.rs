@@ -14,6 +14,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::lease::{Election, REQUEST_TIMEOUT};
 use crate::metrics::Metrics;
+use crate::tolerant::Tolerant;
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
@@ -48,7 +49,7 @@ pub struct Writes<'a> {
 }
 
 impl Writes<'_> {
-    pub fn api<K: Namespaced>(&self) -> Api<K> {
+    pub fn api<K: Namespaced>(&self) -> Api<Tolerant<K>> {
         Api::namespaced(self.client.clone(), self.namespace)
     }
 
@@ -60,7 +61,7 @@ impl Writes<'_> {
             let stored = if is_status {
                 api.patch_status(name, &options, &patch).await?.resource_version()
             } else {
-                api.patch_metadata(name, &options, &patch).await?.metadata.resource_version
+                api.patch(name, &options, &patch).await?.resource_version()
             };
             // No new version will ever reach the cache.
             if stored.as_ref() == Some(version) {

@@ -75,7 +75,8 @@ pub fn plan(team: &Team, fleet: &Fleet) -> Plan {
             Some(_) => claim.grant.filter(|grant| grant.above(fleet.held(claim)) == Charge::NONE),
             None => granted.get(name).copied().filter(|grant| *grant != Charge::NONE),
         };
-        if grant != claim.grant {
+        let is_open = grant.is_some() && claim.holds.is_none();
+        if grant != claim.grant || (is_open && claim.granted_requests != fleet.counted_requests(claim)) {
             plan.grants.insert((*name).into(), grant);
         }
     }

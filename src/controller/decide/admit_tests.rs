@@ -36,7 +36,8 @@ impl World {
 
     /// One that may get any of these amounts.
     fn add_claim(&mut self, name: &str, gibs: &[u64]) {
-        let want = |gib| Want { class: DRIVER.into(), count: Some(1), capacity: Some(Mib::gib(gib)), config: None };
+        let want =
+            |gib| Want { class: DRIVER.into(), count: Some(1), capacity: Some(Mib::gib(gib)), ..Want::default() };
         self.claims
             .insert(name.into(), Claim { wants: vec![gibs.iter().copied().map(want).collect()], ..Claim::default() });
     }
@@ -68,7 +69,8 @@ impl World {
     fn reconcile(&mut self, lands: u32) {
         let (plan, mut bits) = (self.plan(), (0..).map(|bit| lands.rotate_right(bit) & 1 == 1));
         for (name, grant) in plan.grants.into_iter().filter(|_| bits.next().unwrap()) {
-            self.claims.get_mut(&name).unwrap().grant = grant;
+            let claim = self.claims.get_mut(&name).unwrap();
+            (claim.grant, claim.granted_requests) = (grant, self.fleet.counted_requests(claim));
         }
         for name in plan.releases.into_iter().filter(|_| bits.next().unwrap()) {
             self.pods.get_mut(&name).unwrap().is_gated = false;

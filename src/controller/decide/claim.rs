@@ -7,8 +7,8 @@ use vramshare_api::{DRIVER, MEMORY, Mib, claim};
 
 use super::charge::Charge;
 
-/// The annotation without which admission lets no claim under a quota be allocated: `RESERVED,LIMIT,UID`.
-/// The UID keeps it from passing to a copy of the claim.
+/// The annotation without which admission lets no claim under a quota be allocated: `RESERVED,LIMIT,UID,REQUEST...`.
+/// The UID keeps it from passing to a copy of the claim. Only the requests that it names may get our devices.
 pub const GRANT: &str = "controller.vramshare.io/grant";
 /// The annotation that names the controller's template from which a claim was made.
 pub const MADE_FROM: &str = "controller.vramshare.io/template";
@@ -19,6 +19,7 @@ const EXTENDED: &str = "resource.kubernetes.io/extended-resource-claim";
 pub struct Claim {
     pub uid: String,
     pub grant: Option<Charge>,
+    pub granted_requests: Vec<String>,
     /// The alternatives of each request. Empty once it is allocated.
     pub wants: Vec<Vec<Want>>,
     /// Our devices in its allocation, if it has one.
@@ -31,6 +32,8 @@ pub struct Claim {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Want {
+    /// `request` or `request/subrequest`.
+    pub name: String,
     pub class: String,
     /// `None` is all devices of a node.
     pub count: Option<u64>,
@@ -53,8 +56,10 @@ impl Claim {
         let holds = holds(claim);
         let spec = claim.spec.as_ref().and_then(|spec| spec.devices.as_ref());
         let owner = claim.owner_references().first().filter(|_| annotations.contains_key(EXTENDED));
+        let (grant, requests) = annotations.get(GRANT).and_then(|text| read_grant(text, &uid)).unzip();
         Self {
-            grant: annotations.get(GRANT).and_then(|text| read_grant(text, &uid)),
+            grant,
+            granted_requests: requests.unwrap_or_default(),
             wants: spec.filter(|_| holds.is_none()).map(wants).unwrap_or_default(),
             extended_for: owner.map(|pod| pod.uid.clone()),
             template: annotations.get(MADE_FROM).cloned(),
@@ -64,8 +69,8 @@ impl Claim {
         }
     }
 
-    pub fn grant_text(&self, Charge { reserved, limit }: Charge) -> String {
-        format!("{reserved},{limit},{}", self.uid)
+    pub fn grant_text(&self, Charge { reserved, limit }: Charge, requests: &[String]) -> String {
+        format!("{reserved},{limit},{},{}", self.uid, requests.join(","))
     }
 
     pub fn is_allocated_for(&self, pod_uid: &str) -> bool {
@@ -73,9 +78,10 @@ impl Claim {
     }
 }
 
-fn read_grant(text: &str, uid: &str) -> Option<Charge> {
-    let (reserved, limit) = text.strip_suffix(uid)?.strip_suffix(',')?.split_once(',')?;
-    Some(Charge { reserved: reserved.parse().ok()?, limit: limit.parse().ok()? })
+fn read_grant(text: &str, uid: &str) -> Option<(Charge, Vec<String>)> {
+    let mut parts = text.split(',');
+    let charge = Charge { reserved: parts.next()?.parse().ok()?, limit: parts.next()?.parse().ok()? };
+    (parts.next()? == uid).then(|| (charge, parts.map(String::from).collect()))
 }
 
 /// A request that cannot be read counts as whole devices. One with admin access reserves nothing.
@@ -85,7 +91,7 @@ fn wants(spec: &DeviceClaim) -> Vec<Vec<Want>> {
         let request = requests.next()?;
         let (config, capacity) = claim::asked(spec, &request).unwrap_or((Some(GpuMemory::default()), None));
         let count = (mode.as_deref() != Some("All")).then(|| count.unwrap_or(1).unsigned_abs());
-        Some(Want { class: request.class.into(), count, capacity, config })
+        Some(Want { class: request.class.into(), name: request.name, count, capacity, config })
     };
     let mut wants = Vec::new();
     for parent in spec.requests.iter().flatten() {

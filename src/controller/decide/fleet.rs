@@ -116,6 +116,12 @@ impl Fleet {
         claim.wants.iter().map(most).sum()
     }
 
+    /// The requests that [`Self::most`] counts.
+    pub fn counted_requests(&self, claim: &Claim) -> Vec<String> {
+        let counted = claim.wants.iter().flatten().filter(|want| self.most_of(want) != Charge::NONE);
+        counted.map(|want| want.name.clone()).collect()
+    }
+
     /// The most that a pod's extended resources could get.
     pub fn most_extended(&self, pod: &Pod) -> Charge {
         let is_served = |resource: &str, class: &str| {

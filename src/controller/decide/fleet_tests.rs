@@ -106,7 +106,7 @@ fn an_allocated_claim_counts_as_what_it_holds() {
 
 #[test]
 fn a_grant_does_not_pass_to_a_copy() {
-    let text = Claim { uid: "1".into(), ..Claim::default() }.grant_text(gib(2, 8));
+    let text = Claim { uid: "1".into(), ..Claim::default() }.grant_text(gib(2, 8), &["gpu".into()]);
     let grant = |uid: &str| read(json!({"metadata": {"uid": uid, "annotations": {GRANT: text}}})).grant;
     assert_eq!([grant("1"), grant("2")], [Some(gib(2, 8)), None]);
 }

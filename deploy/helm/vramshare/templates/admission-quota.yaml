@@ -102,7 +102,8 @@ spec:
     expression: dyn(oldObject).metadata.?annotations[?'{{ $grant }}'].orValue('').split(',')
   - name: isGranted
     expression: >-
-      variables.grant[?2].orValue('') == dyn(object).metadata.uid && quantity(variables.grant[0]).asApproximateFloat()
+      variables.grant[?2].orValue('') == dyn(object).metadata.uid && variables.results.all(r, r.request in variables.grant)
+      && quantity(variables.grant[0]).asApproximateFloat()
         >= ([0.0] + variables.results.map(r, quantity(r.?consumedCapacity.?memory.orValue('0')).asApproximateFloat())).sum()
   # The scheduler makes and allocates such a claim in one step, so the gate of its pod stands in for a grant.
   - name: isForGatedPod
@@ -191,9 +192,12 @@ spec:
     message: the gate vramshare.io/quota goes when the namespace's quota has room; run kubectl vram explain on the pod
   - expression: >-
       request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:vramshare-controller'
-      || !has(variables.old.spec.nodeName) && variables.new.metadata.?labels == variables.old.metadata.?labels
+      || !has(variables.old.spec.nodeName) && variables.new.metadata.?finalizers == variables.old.metadata.?finalizers
+        && variables.new.metadata.?ownerReferences == variables.old.metadata.?ownerReferences
+        && size(variables.old.spec.?schedulingGates.orValue([])) - size(variables.new.spec.?schedulingGates.orValue([]))
+          == (variables.isGated == [true, false] ? 1 : 0)
         && variables.new.spec.all(field, field == 'schedulingGates' || variables.new.spec[?field] == variables.old.spec[?field])
-    message: the vramshare controller may change only the gates and annotations of pods that have no node
+    message: the vramshare controller may change only its own gate and the annotations of pods that have no node
   - expression: >-
       !{{ include "vramshare.cel.isConverted" "variables.old" }}
       || ['vramshare.io/memory', 'vramshare.io/memory-request'].all(name, !(name in variables.new.metadata.?annotations.orValue({}))

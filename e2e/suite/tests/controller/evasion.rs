@@ -16,6 +16,7 @@ pub fn nothing_gets_a_tenant_more(node: &Node) {
     let team = &Team::new(node, "evasion", json!({MEMORY: "8Gi"}));
     let refused =
         |arguments: &str, input: &Value, why: &str| assert_contains(&team.kubectl(arguments, input).failure(), why);
+    a_claim_that_is_hard_to_decode_stops_nothing(team);
     team.create(&claim("held", "4Gi"));
     team.create(&manifest::pod("held", &["held"]));
     team.wait_until_placed(&["held"]);
@@ -66,6 +67,19 @@ fn claim(name: &str, limit: &str) -> Value {
     manifest::claim(name, manifest::devices(json!({"limit": limit})))
 }
 
+fn a_claim_that_is_hard_to_decode_stops_nothing(team: &Team) {
+    let mut deep = claim("deep", "40Gi");
+    let parameters = (0..200).fold(json!({}), |inner, _| json!({"a": inner}));
+    deep["spec"]["devices"]["config"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"opaque": {"driver": "other.example.com", "parameters": parameters}}));
+    team.create(&deep);
+    team.create(&manifest::pod("deep", &["deep"]));
+    assert_contains(&team.node.wait_for_event("deep", WAITING), "could take 40Gi");
+    team.kubectl("delete pod/deep resourceclaim/deep", &Value::Null).success();
+}
+
 fn wait_until_denied(team: &Team, pod: &str) {
     team.node.wait_for_event(pod, "has not granted this claim");
 }
@@ -109,6 +123,20 @@ fn another_class_gains_nothing(team: &Team) {
     }
     assert_contains(&team.node.wait_for_event("named", WAITING), "could take 30Gi");
     wait_until_denied(team, "any");
+    // The first alternative is granted, and matches no GPU. The second would have no limit.
+    let (capacity, never) = (json!({"requests": {"memory": "1Gi"}}), json!([{"cel": {"expression": "false"}}]));
+    let alternatives = json!([
+        {"name": "counted", "deviceClassName": "gpu.vramshare.io", "capacity": capacity, "selectors": never},
+        {"name": "uncounted", "deviceClassName": "any", "capacity": capacity},
+    ]);
+    let config = manifest::config(json!({"request": "1Gi"}), &["gpu/uncounted"]);
+    team.create(&manifest::claim(
+        "mixed",
+        json!({"requests": [{"name": "gpu", "firstAvailable": alternatives}], "config": [config]}),
+    ));
+    team.create(&manifest::pod("mixed", &["mixed"]));
+    wait_until_denied(team, "mixed");
+    team.kubectl("delete pod mixed", &Value::Null).success();
     says(team.node, "kubectl vram explain -n evasion any", &["has not granted its claim", "admission.deviceClasses"]);
 }
 
@@ -126,6 +154,6 @@ fn the_controller_cannot_change_what_a_pod_runs(team: &Team) {
     // kubectl reads a pod before it patches it.
     team.node.sh(&format!("kubectl create rolebinding -n {} view --clusterrole=view --user={user}", team.name));
     eventually("the patch is refused", || {
-        team.node.try_sh(&command, "").failure().contains("may change only the gates")
+        team.node.try_sh(&command, "").failure().contains("may change only its own gate")
     });
 }
