@@ -36,14 +36,17 @@ impl Election {
 
     /// Says whether it deposed another. A restarted container takes its own Lease back at once.
     pub async fn win(&self) -> bool {
-        let (mut seen, mut deposes) = ((None, Instant::now()), false);
+        let (mut seen, mut is_taken, mut deposes) = ((None, Instant::now()), false, false);
         loop {
             let attempt = async {
                 let lease = self.api.get_opt(LEASE).await?.unwrap_or_default();
                 if lease.metadata.resource_version != seen.0 {
                     seen = (lease.metadata.resource_version.clone(), Instant::now());
                 }
-                let is_taken = holder(&lease).is_some_and(|it| it != self.identity);
+                // The holder of a Lease that has been deleted does not know that yet.
+                if lease.metadata.resource_version.is_some() {
+                    is_taken = holder(&lease).is_some_and(|it| it != self.identity);
+                }
                 let is_free = !is_taken || seen.1.elapsed() > DURATION;
                 if is_free {
                     deposes |= is_taken;

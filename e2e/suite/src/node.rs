@@ -197,7 +197,8 @@ impl Node {
     #[track_caller]
     pub fn wait_for_rollout(&self) {
         self.sh("kubectl rollout status -n vramshare daemonset/vramshare --timeout=90s");
-        crate::eventually("the old daemon has gone", || self.list("/api/v1/namespaces/vramshare/pods").len() <= 1);
+        let daemons = "/api/v1/namespaces/vramshare/pods?labelSelector=app.kubernetes.io/name%3Dvramshare";
+        crate::eventually("the old daemon has gone", || self.list(daemons).len() <= 1);
     }
 
     /// A pod's log goes with the pod, so this comes before a daemon's pod is removed, and at the end of every test.

@@ -164,12 +164,17 @@ impl Node {
         connect().or_else(|error| self.daemon_processes().iter().find_map(|it| connect_inside(it).ok()).ok_or(error))
     }
 
-    /// The directories in `/proc` of the processes called `vramshare`, oldest first.
+    /// The directories in `/proc` of the daemons' processes, oldest first.
     pub fn daemon_processes(&self) -> Vec<PathBuf> {
         let all = self.path("/proc");
         let mut ids: Vec<u32> = names_in(&all).unwrap().iter().filter_map(|name| name.parse().ok()).collect();
         ids.sort_unstable();
-        let is_daemon = |process: &PathBuf| fs::read(process.join("comm")).is_ok_and(|name| name == b"vramshare\n");
+        let is_daemon = |process: &PathBuf| {
+            fs::read_to_string(process.join("cmdline")).is_ok_and(|line| {
+                line.split_once('\0')
+                    .is_some_and(|(program, rest)| program.ends_with("vramshare") && rest.starts_with("run\0"))
+            })
+        };
         ids.iter().map(|id| all.join(id.to_string())).filter(is_daemon).collect()
     }
 }

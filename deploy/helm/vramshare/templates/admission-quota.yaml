@@ -210,4 +210,28 @@ metadata:
   name: vramshare-quota-pods
   labels: {{- include "vramshare.labels" . | nindent 4 }}
 spec: {policyName: vramshare-quota-pods, validationActions: [Deny]}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: vramshare-own-templates
+  labels: {{- include "vramshare.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE, DELETE], resources: [resourceclaimtemplates]}
+  matchConditions:
+  - name: is-the-controller
+    expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:vramshare-controller'
+  validations:
+  - expression: "(object == null ? dyn(oldObject) : dyn(object)).metadata.name.startsWith('vramshare.gpus-')"
+    message: the vramshare controller may make and delete only its own templates
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: vramshare-own-templates
+  labels: {{- include "vramshare.labels" . | nindent 4 }}
+spec: {policyName: vramshare-own-templates, validationActions: [Deny]}
 {{- end }}

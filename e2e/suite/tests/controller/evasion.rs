@@ -156,4 +156,7 @@ fn the_controller_cannot_change_what_a_pod_runs(team: &Team) {
     eventually("the patch is refused", || {
         team.node.try_sh(&command, "").failure().contains("may change only its own gate")
     });
+    team.node.sh(&format!("kubectl vram template -n {} tenants-own | kubectl create -f -", team.name));
+    let delete = format!("kubectl delete --as={user} -n {} resourceclaimtemplate tenants-own", team.name);
+    assert_contains(&team.node.try_sh(&delete, "").failure(), "only its own templates");
 }

@@ -31,6 +31,8 @@ fn upgrade_from_the_release_and_roll_back(profile: &str, mode: &str) {
         node.sh(&format!("helm {arguments} -n vramshare"));
         node.wait_for_rollout();
     };
+    // The release loses a cgroup limit if nothing holds the GPU open as its hook ends.
+    node.configure(|machine| machine.gpus[0].persistent = true);
     node.sh(&format!("ctr -n k8s.io images import {}/image.tar", released.display()));
     let old_chart = released.join("source/deploy/helm/vramshare").display().to_string();
     // The release's schema lacks values that have come since.
@@ -44,10 +46,13 @@ fn upgrade_from_the_release_and_roll_back(profile: &str, mode: &str) {
     assert_eq!(hook_of(&node, "old"), "vramshare-hook");
     let mut fixed = node.workload("fixed", &[]).holding("4Gi");
     let mut borrower = node.workload("borrower", &[]).holding("20Gi");
+    assert_eq!(fixed.ask("alloc 5Gi"), "out of memory", "the release has lost the limit before any upgrade");
 
     let upgrade_and_roll_back = || {
         node.sh("kubectl apply --server-side --force-conflicts -f crds/");
-        helm("upgrade vramshare deploy/helm/vramshare --reset-then-reuse-values --set image.tag=dev");
+        helm(
+            "upgrade vramshare deploy/helm/vramshare --reset-then-reuse-values --set image.tag=dev,controller.enabled=true",
+        );
         eventually("the new daemon has taken the claim over", || hook_of(&node, "old") != "vramshare-hook");
         assert_restarts_with_its_limit(&node, "old");
         node.run("new", json!({"limit": "4Gi"}));
