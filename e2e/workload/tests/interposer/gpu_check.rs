@@ -1,7 +1,6 @@
 //! A rehearsal of `gpu-check`: its pack, with NVIDIA's real libraries where a GPU container has them.
 
 use std::fs;
-use std::os::unix::fs::symlink;
 use std::process::Command;
 
 use serde_json::Value;
@@ -22,11 +21,12 @@ fn machine_with(profile: &str) -> Container {
     let container = Container::on(profile, 0);
     // gpu-check preloads the library itself, and measures without it.
     container.stop_preloading();
-    fs::create_dir_all("/dev/local/nvidia").unwrap();
-    for name in ["bin", "lib64"] {
-        symlink(format!("{DRIVER_ROOT}/usr/{name}"), format!("/dev/local/nvidia/{name}")).unwrap();
-    }
+    let names = ["bin", "lib64"];
+    names.iter().for_each(|name| fs::create_dir_all(format!("/dev/local/nvidia/{name}")).unwrap());
     mount("overlay", "/usr/local", libc::MS_RDONLY, "lowerdir=/dev/local:/usr/local");
+    for name in names {
+        mount(&format!("{DRIVER_ROOT}/usr/{name}"), &format!("/usr/local/nvidia/{name}"), libc::MS_BIND, "");
+    }
 
     let mut pack = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../gpu-check/pack"));
     pack.env("VRAMSHARE_BUILT", "1").env("CARGO_TARGET_DIR", built("vramshare").ancestors().nth(2).unwrap());
