@@ -25,7 +25,10 @@ fn machine_with(profile: &str) -> Container {
     names.iter().for_each(|name| fs::create_dir_all(format!("/dev/local/nvidia/{name}")).unwrap());
     mount("overlay", "/usr/local", libc::MS_RDONLY, "lowerdir=/dev/local:/usr/local");
     for name in names {
-        mount(&format!("{DRIVER_ROOT}/usr/{name}"), &format!("/usr/local/nvidia/{name}"), libc::MS_BIND, "");
+        // The stand-ins have no programs.
+        let source = format!("{DRIVER_ROOT}/usr/{name}");
+        fs::create_dir_all(&source).unwrap();
+        mount(&source, &format!("/usr/local/nvidia/{name}"), libc::MS_BIND, "");
     }
 
     let mut pack = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../gpu-check/pack"));
