@@ -102,7 +102,7 @@ impl GpuStateDir {
 
     /// Whether a new reservation could concern any container. It never waits, and in doubt says yes.
     pub fn may_have_borrowers(&self) -> bool {
-        let Ok(_lock) = self.lock(Some(Duration::ZERO)) else { return true };
+        let Ok(_lock) = self.lock(Duration::ZERO) else { return true };
         let Ok(containers) = self.containers() else { return true };
         let may_borrow = |container: &LimitedContainer| {
             let bounds = container.bounds();
@@ -113,12 +113,12 @@ impl GpuStateDir {
 
     /// Forgets containers that cannot be read, so that they can be found again.
     pub fn discard_unreadable_containers(&self, timeout: Duration) -> Result<()> {
-        let _lock = self.lock(Some(timeout))?;
+        let _lock = self.lock(timeout)?;
         if self.containers().is_ok() { Ok(()) } else { files::remove(&self.directory.join(CONTAINERS)) }
     }
 
-    pub(crate) fn lock(&self, timeout: Option<Duration>) -> Result<File> {
-        files::lock(&self.directory.join("lock"), timeout)
+    pub(crate) fn lock(&self, timeout: Duration) -> Result<File> {
+        files::lock(&self.directory.join("lock"), Some(timeout))
     }
 
     fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {

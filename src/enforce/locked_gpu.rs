@@ -31,7 +31,7 @@ pub struct LockedGpu<'a> {
 
 impl<'a> LockedGpu<'a> {
     pub fn lock(directory: &'a GpuStateDir, nvml: &'a Nvml, timeout: Duration) -> Result<Self> {
-        let lock = directory.lock(Some(timeout))?;
+        let lock = directory.lock(timeout)?;
         let (saved, arrived) = directory.listed_and_arrived()?;
         let containers = saved.clone().with(&arrived);
         Ok(Self { directory, nvml, config: directory.config()?, containers, saved, arrived, _lock: lock })
